@@ -14,7 +14,7 @@ find_library(STEPGRAPH_YAML_CPP yaml-cpp REQUIRED)
 function(stepgraph_objects name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${ARGN})
   set(plain ${sources})
-  string(JOIN "|" without_torch ^support/ tests/support/text kernels/ "graphs/(program|passes|plan)/"
+  string(JOIN "|" without_torch ^support/ tests/support/text kernels/ "graphs/(program|passes|plan|loops|lower|fusion)/"
          "executor/(comparison|stepfile/|data/(csv/|row_order|text_file)|optim/schedule)"
          "executor/cli/(command_line|console|progress|request)"
          "collectives/(membership|reduction|rendezvous/(peers|process|sockets)|watchdog/)")

@@ -1,4 +1,4 @@
-# Defines stepgraph_libtorch: libtorch, and the CUDA runtime, NVRTC and NCCL that its wheel brings.
+# Defines stepgraph_libtorch: libtorch, and the CUDA runtime, NVRTC, cuBLASLt and NCCL of its wheel.
 #
 # TorchConfig.cmake is not used: it needs nvcc, and stepgraph compiles its kernels with NVRTC.
 
@@ -46,4 +46,5 @@ target_link_libraries(stepgraph_libtorch INTERFACE
   "-Wl,--push-state,--no-as-needed" "${torch_root}/lib/libtorch_cuda.so" "-Wl,--pop-state"
   "${torch_root}/lib/libtorch_cpu.so" "${torch_root}/lib/libc10.so"
   "${torch_root}/lib/libc10_cuda.so" "${cuda_root}/lib/libcudart.so.13"
-  "${cuda_root}/lib/libnvrtc.so.13" "${nccl_root}/lib/libnccl.so.2" Threads::Threads)
+  "${cuda_root}/lib/libnvrtc.so.13" "${cuda_root}/lib/libcublasLt.so.13"
+  "${nccl_root}/lib/libnccl.so.2" Threads::Threads)

@@ -164,6 +164,7 @@ struct Executor::State {
     for (size_t i = 0; i < given.size(); ++i) staged.push_back(stage(given[i], variant->inputs[i]));
     std::vector<at::Tensor> outputs = make_outputs(variant->plan.program, context.device);
     variant->gradients.before_replay();
+    variant->copies.before_replay();
     if (job) job->begin_step();
     for (const auto& optimizer : context.optimizers) optimizer->pull();
 
@@ -179,6 +180,7 @@ struct Executor::State {
     gates += variant->gates;
     variant->gradients.after_replay();
     for (const auto& [optimizer, updated] : variant->updates) optimizer->push(updated);
+    variant->copies.after_replay();
     for (const int i : variant->written_inputs) {
       if (staged[i].is_same(given[i])) continue;
       if (staged[i].is_cpu()) events->synchronize();

@@ -57,6 +57,9 @@ struct CompileOptions {
   std::vector<at::Tensor> hidden_state;
   /// Like `optimizers`, for another language's.
   std::vector<std::shared_ptr<AdoptedOptimizer>> adopted;
+  /// Promises that each change to a weight between replays moves its version counter, which a write
+  /// through `data` or a pointer does not. The update then writes the next step's 16-bit weights.
+  bool exclusive_weights = false;
 };
 
 /// For a step that comes from a step file.

@@ -1,7 +1,10 @@
 #include "stepgraph/kernels/compiler.h"
 
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
+#include <future>
+#include <thread>
 #include <vector>
 
 #include <dlfcn.h>
@@ -114,6 +117,24 @@ KernelImage compile_kernel(const KernelSource& source, int capability) {
   KernelImage image = run_nvrtc(source, options, native);
   cache.store(key, image.symbol + '\n' + image.code);
   return image;
+}
+
+std::vector<KernelImage> compile_kernels(const std::vector<KernelSource>& sources, int capability) {
+  constexpr size_t most_threads = 16;
+  std::vector<KernelImage> images(sources.size());
+  std::atomic<size_t> next = 0;
+  std::vector<std::future<void>> workers(
+      std::min(sources.size(),
+               std::clamp<size_t>(std::thread::hardware_concurrency(), 1, most_threads)));
+  for (std::future<void>& worker : workers) {
+    worker = std::async(std::launch::async, [&] {
+      for (size_t i = next++; i < sources.size(); i = next++) {
+        images[i] = compile_kernel(sources[i], capability);
+      }
+    });
+  }
+  for (std::future<void>& worker : workers) worker.get();
+  return images;
 }
 
 }  // namespace stepgraph

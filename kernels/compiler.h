@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace stepgraph {
 
@@ -17,5 +18,8 @@ struct KernelImage {
 /// Compiles with NVRTC for a compute capability such as 90, or takes the result from the disk
 /// cache. It needs no GPU. Throws CudaError with the compiler's log.
 KernelImage compile_kernel(const KernelSource& source, int capability);
+
+/// The same for several, on as many threads as there are cores.
+std::vector<KernelImage> compile_kernels(const std::vector<KernelSource>& sources, int capability);
 
 }  // namespace stepgraph

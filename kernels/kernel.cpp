@@ -33,25 +33,48 @@ cudaKernel_t load_image(const KernelImage& image) {
   return kernel;
 }
 
+struct Loaded {
+  KernelImage image;  // CUDA may read it again later
+  cudaKernel_t kernel = nullptr;
+  bool can_start_early = false;
+};
+
+std::mutex loading;
+
+// The caller holds `loading`.
+Loaded& entry_for(int gpu, const KernelSource& source) {
+  static std::map<std::tuple<int, std::string, std::string>, Loaded> all;
+  return all[{gpu, source.name, source.text}];
+}
+
 }  // namespace
 
 Kernel Kernel::load(const KernelSource& source) {
-  struct Loaded {
-    KernelImage image;  // CUDA may read it again later
-    cudaKernel_t kernel = nullptr;
-  };
-  static std::mutex mutex;
-  static std::map<std::tuple<int, std::string, std::string>, Loaded> all;
-
-  int gpu = 0;
-  check_cuda(cudaGetDevice(&gpu), "finding the current device");
-  const std::scoped_lock lock(mutex);
-  Loaded& loaded = all[{gpu, source.name, source.text}];
+  const int gpu = current_gpu();
+  const std::scoped_lock lock(loading);
+  Loaded& loaded = entry_for(gpu, source);
   if (loaded.kernel == nullptr) {
-    loaded.image = compile_kernel(source, capability_of(gpu));
+    const int capability = capability_of(gpu);
+    if (loaded.image.code.empty()) loaded.image = compile_kernel(source, capability);
     loaded.kernel = load_image(loaded.image);
+    loaded.can_start_early = capability >= 90;
   }
-  return Kernel(loaded.kernel);
+  return {loaded.kernel, loaded.can_start_early};
+}
+
+void Kernel::load_all(const std::vector<KernelSource>& sources) {
+  const int gpu = current_gpu();
+  const std::scoped_lock lock(loading);
+  std::vector<Loaded*> entries;
+  std::vector<KernelSource> missing;
+  for (const KernelSource& source : sources) {
+    Loaded* entry = &entry_for(gpu, source);
+    if (!entry->image.code.empty() || std::ranges::count(entries, entry) > 0) continue;
+    entries.push_back(entry);
+    missing.push_back(source);
+  }
+  std::vector<KernelImage> images = compile_kernels(missing, capability_of(gpu));
+  for (size_t i = 0; i < images.size(); ++i) entries[i]->image = std::move(images[i]);
 }
 
 void Kernel::launch_with(Grid grid, cudaStream_t stream, void** parameters) const {
@@ -60,9 +83,15 @@ void Kernel::launch_with(Grid grid, cudaStream_t stream, void** parameters) cons
                                     grid.shared_bytes),
                "reserving shared memory");
   }
-  check_cuda(cudaLaunchKernel(kernel_, dim3(grid.blocks), dim3(grid.threads), parameters,
-                              grid.shared_bytes, stream),
-             "launching a kernel");
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream,
+                                  .attrs = &early,
+                                  .numAttrs = grid.early && can_start_early_ && !getenv("NOPDL") ? 1U : 0U};
+  check_cuda(cudaLaunchKernelExC(&config, kernel_, parameters), "launching a kernel");
 }
 
 }  // namespace stepgraph

@@ -18,6 +18,8 @@ struct Grid {
   int blocks = 1;
   int threads = device::block_threads;
   int shared_bytes = 0;
+  /// It calls `await_earlier_kernels`, so it may start before they end.
+  bool early = false;
 };
 
 /// A kernel that stays loaded until the process ends.
@@ -25,6 +27,8 @@ class Kernel {
  public:
   /// Compiles it for the current device on first use. That may happen under capture.
   static Kernel load(const KernelSource& source);
+  /// Compiles those that are new side by side.
+  static void load_all(const std::vector<KernelSource>& sources);
 
   template <typename... Parameters>
   void launch(Grid grid, cudaStream_t stream, Parameters... parameters) const {
@@ -32,11 +36,15 @@ class Kernel {
     launch_with(grid, stream, addresses.data());
   }
 
- private:
-  explicit Kernel(cudaKernel_t kernel) : kernel_(kernel) {}
+  /// Takes the address of each parameter.
   void launch_with(Grid grid, cudaStream_t stream, void** parameters) const;
 
+ private:
+  Kernel(cudaKernel_t kernel, bool can_start_early)
+      : kernel_(kernel), can_start_early_(can_start_early) {}
+
   cudaKernel_t kernel_;
+  bool can_start_early_;
 };
 
 /// An item of a device::Table, and how many blocks it gets: one or more.
@@ -48,9 +56,10 @@ struct Portion {
 
 /// The sizes that tables come in. The larger keeps a launch's parameters under CUDA's 32 KB.
 inline constexpr int small_table = 64;
-inline constexpr int large_table = 512;
+inline constexpr int large_table = 384;
 
-/// Launches a kernel whose first parameter is a table, as often as the items need.
+/// Launches a kernel whose first parameter is a table, as often as the items need. The kernel
+/// calls `await_earlier_kernels`.
 template <typename Item, typename... Parameters>
 void launch_table(const std::function<KernelSource(int capacity)>& source,
                   const std::vector<Portion<Item>>& shares, cudaStream_t stream,
@@ -63,7 +72,7 @@ void launch_table(const std::function<KernelSource(int capacity)>& source,
       table.items[table.count] = share.item;
       table.ends[table.count++] = blocks;
     }
-    Kernel::load(source(capacity)).launch({blocks}, stream, table, parameters...);
+    Kernel::load(source(capacity)).launch({.blocks = blocks, .early = true}, stream, table, parameters...);
     rest = rest.subspan(table.count);
   };
   while (rest.size() > small_table) launch(device::Table<Item, large_table>{});

@@ -5,7 +5,7 @@
 
 namespace stepgraph {
 
-/// `mark`, `gate` or `occupy`.
+/// `stamp`, `mark`, `gate` or `occupy`.
 inline KernelSource marks_kernel(const std::string& name) {
   return {"#include \"marks.cuh\"", "stepgraph::device::" + name};
 }

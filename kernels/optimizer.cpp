@@ -69,7 +69,7 @@ void launch_update(const std::vector<device::UpdateItem>& items, Element element
 }
 
 int partial_sums(int64_t count) {
-  return blocks_for(count, 8);
+  return blocks_for(count, device::squares_each_block / block_elements);
 }
 
 void launch_sum_squares(const std::vector<device::TensorItem>& items, Element element,
@@ -83,7 +83,7 @@ void launch_sum_squares(const std::vector<device::TensorItem>& items, Element el
 
 void launch_finish_norm(const double* sums, int64_t count, const double* limit, float* norm,
                         double* factor, cudaStream_t stream) {
-  Kernel::load(named("finish_norm")).launch({1}, stream, sums, count, limit, norm, factor);
+  Kernel::load(named("finish_norm")).launch({.early = true}, stream, sums, count, limit, norm, factor);
 }
 
 void launch_scale(const std::vector<device::TensorItem>& items, Element element,

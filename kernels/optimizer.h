@@ -7,11 +7,10 @@
 
 #include "stepgraph/kernels/compiler.h"
 #include "stepgraph/kernels/device/gates.cuh"
+#include "stepgraph/kernels/element.h"
 #include "stepgraph/kernels/device/update_rules.cuh"
 
 namespace stepgraph {
-
-enum class Element : uint8_t { f32, f64, bf16, f16 };
 
 /// Counts one more update of each parameter, and works out its coefficients.
 void launch_advance(const std::vector<device::AdvanceItem>& items, int moments, const float* skip,

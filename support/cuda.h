@@ -16,6 +16,8 @@ void check_cuda(cudaError_t status, std::string_view doing);
 /// The number of usable GPUs: 0 without a driver.
 int gpu_count();
 
+int current_gpu();
+
 bool is_capturing(cudaStream_t stream);
 
 /// The move-only owner under every CUDA handle.

@@ -40,9 +40,11 @@ void Engine::set_up() {
   const c10::DeviceGuard guard(device());
   barrier_token_ = at::zeros({1}, at::dtype(at::kInt).device(device()));
   if (device().is_cuda()) lanes_ = std::make_shared<Lanes>(options_);
-  ring_ = lanes_ ? std::shared_ptr<device::MarkRing>(lanes_, lanes_->ring())
-                 : std::make_shared<device::MarkRing>();
-  journal_ = std::make_shared<Journal>(ring_, health_, Environment::read().timing);
+  const auto ring = lanes_ ? std::shared_ptr<device::MarkRing>(lanes_, lanes_->ring())
+                           : std::make_shared<device::MarkRing>();
+  abort_flag_ =
+      lanes_ ? std::shared_ptr<int>(lanes_, lanes_->abort_flag()) : std::make_shared<int>();
+  journal_ = std::make_shared<Journal>(ring, abort_flag_, health_, Environment::read().timing);
   completions_.emplace(journal_);
   if (membership().size == 1) {
     backend_ = options_.simulated_link ? make_simulated_backend(*options_.simulated_link, device())

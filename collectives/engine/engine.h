@@ -39,7 +39,7 @@ class Engine final : private Surroundings {
   const CommunicatorOptions& options() const { return options_; }
   c10::Device device() const { return *options_.device; }
   c10::Stream stream() const;
-  const device::MarkRing* ring() const { return ring_.get(); }
+  const int* abort_flag() const { return abort_flag_.get(); }
   const std::shared_ptr<Journal>& journal() const { return journal_; }
   const std::shared_ptr<Health>& health() const { return health_; }
   Watchdog& watchdog() { return *watchdog_; }
@@ -93,7 +93,7 @@ class Engine final : private Surroundings {
   const std::shared_ptr<Family> family_;
   Rendezvous rendezvous_;
   std::shared_ptr<Lanes> lanes_;  // none on the CPU
-  std::shared_ptr<device::MarkRing> ring_;
+  std::shared_ptr<int> abort_flag_;
   std::shared_ptr<Journal> journal_;
   std::optional<CompletionSource> completions_;
   at::Tensor barrier_token_;

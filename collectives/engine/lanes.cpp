@@ -6,6 +6,7 @@
 #include <ATen/ATen.h>
 
 #include "stepgraph/kernels/marks.h"
+#include "stepgraph/support/device_flag.h"
 
 namespace stepgraph {
 namespace {
@@ -23,6 +24,7 @@ CudaStream stream_like(cudaStream_t model) {
 
 Lanes::Lanes(const CommunicatorOptions& options)
     : ring_(make_pinned(sizeof(device::MarkRing))),
+      abort_flag_(make_device_flag()),
       marks_written_(at::zeros({}, at::dtype(at::kLong).device(*options.device))),
       mark_(Kernel::load(marks_kernel("mark"))),
       own_(options.stream ? CudaStream() : make_stream(options.priority)),

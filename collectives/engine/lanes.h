@@ -21,6 +21,8 @@ class Lanes {
   explicit Lanes(const CommunicatorOptions& options);
 
   device::MarkRing* ring() const { return static_cast<device::MarkRing*>(ring_.get()); }
+  /// What the gates read.
+  int* abort_flag() const { return abort_flag_.get(); }
 
   c10::cuda::CUDAStream eager() const { return eager_; }
   /// Stands in for the eager stream in a caller's capture, which would keep that one to itself.
@@ -32,6 +34,7 @@ class Lanes {
 
  private:
   PinnedMemory ring_;
+  std::shared_ptr<int> abort_flag_;
   at::Tensor marks_written_;
   Kernel mark_;
   CudaStream own_;

@@ -72,13 +72,13 @@ void gate_kernel(const at::Tensor& gates, at::IntArrayRef communicators) {
     throw CompileError(
         fmt::format("A step can use at most {} communicators.", device::most_gated_communicators));
   }
-  device::GatedRings gated{};
+  device::AbortFlags aborted{};
   for (const int64_t id : communicators) {
-    gated.rings[gated.count++] = Communicator::find(id)->engine().ring();
+    aborted.flags[aborted.count++] = Communicator::find(id)->engine().abort_flag();
   }
   const c10::cuda::CUDAGuard guard(gates.device());
   Kernel::load(marks_kernel("gate"))
-      .launch({.threads = 1}, c10::cuda::getCurrentCUDAStream(), gated, counts);
+      .launch({.threads = 1}, c10::cuda::getCurrentCUDAStream(), aborted, counts);
 }
 
 template <typename Kernel>

@@ -11,9 +11,9 @@ constexpr size_t kept_entries = 8;
 
 }  // namespace
 
-Journal::Journal(std::shared_ptr<device::MarkRing> ring, std::shared_ptr<Health> health,
+Journal::Journal(std::shared_ptr<device::MarkRing> ring, std::shared_ptr<int> abort_flag, std::shared_ptr<Health> health,
                  bool timing)
-    : ring_(std::move(ring)), health_(std::move(health)), timing_(timing) {}
+    : ring_(std::move(ring)), abort_flag_(std::move(abort_flag)), health_(std::move(health)), timing_(timing) {}
 
 std::shared_ptr<Site> Journal::add(Site site) {
   const std::scoped_lock lock(mutex_);
@@ -129,7 +129,7 @@ void Journal::add_hook(Hook hook) {
 }
 
 void Journal::disable_updates() {
-  std::atomic_ref(ring_->aborted).store(1);
+  std::atomic_ref(*abort_flag_).store(1);
 }
 
 void Journal::close() {

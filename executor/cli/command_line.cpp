@@ -73,6 +73,7 @@ int run_request(const Request& request, const std::vector<std::string>& argument
   if (!has_file) return collectives_command(context);
   if (request.command == Command::train) return train_command(context);
   if (request.command == Command::verify) return verify_command(context);
+  if (request.profile) return profile_command(context);
   return request.command == Command::plan ? plan_command(context) : bench_command(context);
 }
 

@@ -35,6 +35,7 @@ int validate_command(const Context& context);
 int verify_command(const Context& context);
 int plan_command(const Context& context);
 int bench_command(const Context& context);
+int profile_command(const Context& context);
 int collectives_command(const Context& context);
 
 /// The topologies that make sense for this file.

@@ -42,6 +42,7 @@ struct Request {
   bool dot = false;                ///< plan
   bool program = false;            ///< plan
   bool simulate_link = false;      ///< bench
+  bool profile = false;            ///< bench
   TrialRequest trials;             ///< collectives
 };
 

@@ -46,6 +46,7 @@ bool Anchor::bring_back(size_t index) {
   const c10::NoGradGuard no_grad;
   tensor.set_data(
       at::empty({0}, tensor.options()).set_(storage_, offset, sizes, strides).copy_(tensor));
+  tensor.unsafeGetTensorImpl()->bump_version();
   return true;
 }
 

@@ -211,6 +211,8 @@ class Checker {
     const std::vector<at::Tensor> inputs = go_back_to(start);
     const std::vector<at::Tensor> outputs = make_outputs(variant_.plan.program, context_.device);
     const AsIsParts parts(&variant_.parts);
+    variant_.copies.forget();
+    variant_.copies.before_replay();
     variant_.collectives.before_launch(nullptr);
     variant_.runner->run(inputs, outputs);
     if (context_.device.is_cuda()) c10::cuda::getCurrentCUDAStream().synchronize();

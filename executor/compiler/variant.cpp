@@ -63,7 +63,10 @@ class Compilation {
         example_(example),
         variant_(std::make_unique<Variant>(Variant{Signature(example)})),
         bindings_{.device = context.device},
-        passes_(context.options.passes) {}
+        passes_(context.options.passes) {
+    passes_.keep_scopes = context.options.streams.topology == Topology::custom;
+    passes_.exclusive_weights = context.options.exclusive_weights;
+  }
 
   std::unique_ptr<Variant> run() && {
     take_in_state();
@@ -214,6 +217,7 @@ class Compilation {
     }
     plan.program = run_passes(variant_->recorded.program, passes_);
     plan.schedule = schedule_streams(plan.program, context_.options.streams);
+    variant_->copies = WeightCopies(plan.program, bindings_, context_.optimizers);
     for (const Node& node : plan.program.nodes) {
       if (node.op == own_calls::Gate::op) ++variant_->gates;
       if (variant_->unguarded_write.empty() && !is_guarded(node) && writes_state(node)) {
@@ -260,8 +264,9 @@ class Compilation {
 
   bool writes_state(const Node& node) const {
     return std::ranges::any_of(accesses(node), [&](const Access& access) {
-      return access.writes &&
-             variant_->plan.program.buffers[access.buffer].role == Buffer::Role::outside &&
+      const std::vector<Buffer>& recorded = variant_->recorded.program.buffers;
+      return access.writes && access.buffer < std::ssize(recorded) &&
+             recorded[access.buffer].role == Buffer::Role::outside &&
              !variant_->gradients.is_home(bindings_.storages[access.buffer].data());
     });
   }
@@ -286,6 +291,7 @@ class Compilation {
     if (on_gpu()) {
       const OnCompileStream on_compile_stream(context_.device);
       rehearse_collectives(plan.program, bindings_);
+      prepare_calls(plan.program, context_.device);
       survey = survey_allocations(plan.program, bindings_);
     }
     plan.memory = place_memory(plan.program, plan.schedule, survey, context_.arena.segments());

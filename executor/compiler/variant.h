@@ -12,6 +12,7 @@
 #include "stepgraph/executor/optim/update_log.h"
 #include "stepgraph/graphs/record/as_is.h"
 #include "stepgraph/graphs/run/arena.h"
+#include "stepgraph/executor/compiler/weight_copies.h"
 #include "stepgraph/graphs/run/runner.h"
 
 namespace stepgraph {
@@ -40,6 +41,7 @@ struct Variant {
   std::vector<int> written_inputs;
   Gradients gradients;
   OutsideWatch outside;
+  WeightCopies copies;
   std::vector<UpdateLog::Entry> updates;
   int64_t gates = 0;            ///< how many its updates pass
   std::string unguarded_write;  ///< the first call that changes state whatever the gates say

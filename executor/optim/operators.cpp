@@ -41,6 +41,11 @@ cudaStream_t stream_of(const at::Tensor& tensor) {
   return c10::cuda::getCurrentCUDAStream(tensor.device().index());
 }
 
+device::Narrow narrowness(const at::Tensor& tensor, const at::Tensor& parameter) {
+  if (!tensor.defined() || tensor.dtype() == parameter.dtype()) return device::Narrow::no;
+  return tensor.scalar_type() == at::kHalf ? device::Narrow::f16 : device::Narrow::bf16;
+}
+
 at::Tensor run_advance(const at::Tensor& counts, const at::Tensor& settings,
                        at::IntArrayRef parameters, at::IntArrayRef groups, int64_t moments,
                        const std::optional<at::Tensor>& skip) {
@@ -82,20 +87,30 @@ void update_on_cpu(const device::UpdateItem& item, double factor) {
   });
 }
 
+// Passes set `rows`, each parameter's row of coefficients, and `copies`, which get the new weights.
+// They may also give a float32 parameter a gradient of 16 bits.
 void run_update(at::TensorList parameters, at::TensorList gradients, at::TensorList moments,
                 const at::Tensor& coefficients, const std::optional<at::Tensor>& factor,
-                const std::optional<at::Tensor>& gates) {
+                const std::optional<at::Tensor>& gates, at::IntArrayRef rows,
+                at::TensorList copies) {
   const c10::DeviceGuard guard(coefficients.device());
   const size_t each = moments.size() / parameters.size();
   const Element element = element_of(parameters[0]);
   const double* by = factor && factor->defined() ? factor->const_data_ptr<double>() : nullptr;
+  const auto* table = static_cast<const Coefficients<double>*>(coefficients.data_ptr());
   std::vector<device::UpdateItem> items;
+  std::vector<at::Tensor> taken(gradients.begin(), gradients.end());
   for (size_t i = 0; i < parameters.size(); ++i) {
-    device::UpdateItem& item = items.emplace_back(device::UpdateItem{
-        .weights = parameters[i].data_ptr(),
-        .gradients = gradients[i].const_data_ptr(),
-        .count = parameters[i].numel(),
-        .coefficients = static_cast<const Coefficients<double>*>(coefficients.data_ptr()) + i});
+    if (!coefficients.is_cuda()) taken[i] = taken[i].to(parameters[i].dtype());
+    const at::Tensor copy = copies.empty() ? at::Tensor() : copies[i];
+    device::UpdateItem& item = items.emplace_back(
+        device::UpdateItem{.weights = parameters[i].data_ptr(),
+                           .gradients = taken[i].const_data_ptr(),
+                           .count = parameters[i].numel(),
+                           .coefficients = table + (rows.empty() ? i : rows[i]),
+                           .copy = copy.defined() ? copy.data_ptr() : nullptr,
+                           .narrow_gradients = narrowness(taken[i], parameters[i]),
+                           .narrow_copy = narrowness(copy, parameters[i])});
     for (size_t m = 0; m < each; ++m) item.moments[m] = moments[i * each + m].data_ptr();
   }
   if (coefficients.is_cuda()) {
@@ -111,6 +126,9 @@ void run_update(at::TensorList parameters, at::TensorList gradients, at::TensorL
                                    update_on_cpu<scalar_t, 2>, update_on_cpu<scalar_t, 3>};
         for (const device::UpdateItem& item : items) rules.at(each)(item, by != nullptr ? *by : 1);
       });
+  for (size_t i = 0; i < copies.size(); ++i) {
+    if (copies[i].defined()) copies[i].copy_(parameters[i]);
+  }
 }
 
 // Sums of squares, in float64, that add up to that of all `tensors`.
@@ -190,7 +208,7 @@ TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
       &run_advance);
   define(
       "update_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] moments, "
-      "Tensor coefficients, Tensor? factor, Tensor? gates) -> ()",
+      "Tensor coefficients, Tensor? factor, Tensor? gates, int[] rows, Tensor(c!)[] copies) -> ()",
       &run_update);
   define("clip_factor(Tensor[] gradients, Tensor limit) -> (Tensor, Tensor)", &run_clip_factor);
   define("sum_squares(Tensor[] tensors) -> Tensor", &run_sum_squares);
@@ -206,8 +224,8 @@ at::Tensor advance(const at::Tensor& counts, const at::Tensor& settings, at::Int
 void update(at::TensorList parameters, at::TensorList gradients, at::TensorList moments,
             const at::Tensor& coefficients, const std::optional<at::Tensor>& factor,
             const std::optional<at::Tensor>& gates) {
-  static const auto op = find<decltype(update)>("stepgraph::update_");
-  op.call(parameters, gradients, moments, coefficients, factor, gates);
+  static const auto op = find<decltype(run_update)>("stepgraph::update_");
+  op.call(parameters, gradients, moments, coefficients, factor, gates, {}, {});
 }
 
 std::tuple<at::Tensor, at::Tensor> clip_factor(at::TensorList gradients, const at::Tensor& limit) {

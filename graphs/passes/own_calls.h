@@ -32,9 +32,16 @@ struct Scale {
 
 struct Update {
   static constexpr std::string_view op = "stepgraph::update_";
-  enum : uint8_t { parameters, gradients, moments, coefficients, factor, gates };
+  enum : uint8_t { parameters, gradients, moments, coefficients, factor, gates, rows, copies };
 };
 
+struct Matmul {
+  static constexpr std::string_view op = "stepgraph::matmul_";
+  enum : uint8_t { out, left, right, bias, relu };
+};
+
+inline constexpr std::string_view sum_squares_op = "stepgraph::sum_squares";
+inline constexpr std::string_view stamp_op = "stepgraph::stamp_";
 inline constexpr std::string_view as_is_op = "stepgraph::as_is";
 inline constexpr std::string_view advance_op = "stepgraph::advance_";
 inline constexpr std::string_view all_gather_op = "stepgraph::all_gather_";
@@ -43,6 +50,10 @@ inline constexpr std::string_view optimizer_scope = "optimizer";
 
 inline const Argument::List& list_at(const Node& node, size_t place) {
   return *node.arguments[place].get<Argument::List>();
+}
+
+inline const View& view_at(const Node& node, size_t place) {
+  return *node.arguments[place].get<View>();
 }
 
 /// Whether it is an all-reduce, sharded or not, of more than one tensor.

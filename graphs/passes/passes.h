@@ -26,6 +26,10 @@ struct PassOptions {
   std::vector<Pass> extra;            ///< run after stepgraph's own
   /// The communicators that optimizers are sharded over, by id. The compiler fills it in.
   std::map<int64_t, RankInGroup> sharded;
+  /// Fuses nothing across scopes, which a custom topology names. The compiler fills it in.
+  bool keep_scopes = false;
+  /// As in CompileOptions. The compiler fills it in.
+  bool exclusive_weights = false;
 };
 
 /// Runs the passes in order, and the verifier after each.

@@ -10,12 +10,17 @@
 #include "stepgraph/graphs/program/verifier.h"
 #include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/lower/lower.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph {
 namespace {
 
 std::vector<Pass> chosen_passes(const PassOptions& options) {
+  const auto scoped = [&](Program (*pass)(Program, bool)) {
+    return [&options, pass](Program p) { return pass(std::move(p), options.keep_scopes); };
+  };
   std::vector<Pass> passes{
       {"common-calls", merge_common_calls},
       {"dead-code", remove_dead_code},
@@ -26,6 +31,21 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
        [&](Program p) { return cover_reductions(std::move(p), options.bucket_bytes); }},
       {"buckets", [&](Program p) { return form_buckets(std::move(p), options.bucket_bytes); }},
       {"defer-updates", defer_updates},
+      // These come last, so that all ranks order their collectives alike, whatever their shapes.
+      {"split-convolutions", split_convolutions},
+      {"channels-last", put_channels_last},
+      {"matmuls", scoped(form_matmuls)},
+      {"loops", lower_to_loops},
+      {"pad-matmuls", pad_matmuls},
+      {"elide-copies", elide_copies},
+      {"recompute", scoped(recompute_values)},
+      {"gradient-casts", fold_gradient_casts},
+      {"weight-casts",
+       [&](Program p) { return options.exclusive_weights ? keep_weight_casts(std::move(p)) : p; }},
+      {"fuse", scoped(fuse_loops)},
+      {"in-place", write_in_place},
+      {"batch", scoped(batch_loops)},
+      {"early-updates", update_early},
   };
   passes.insert(passes.end(), options.extra.begin(), options.extra.end());
   std::vector<std::string> names;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "stepgraph/graphs/loops/call.h"
+#include "stepgraph/graphs/passes/own_calls.h"
+
 namespace stepgraph {
 namespace {
 
@@ -13,6 +16,7 @@ constexpr double half_operations_per_microsecond = 5e8;
 double operations(const Node& node, const std::vector<const View*>& views) {
   const auto numel = [](const View* view) { return static_cast<double>(view->numel()); };
   const auto is = [&](std::string_view name) { return node.op == name; };
+  if (is(own_calls::Matmul::op)) return 2 * numel(views[0]) * static_cast<double>(views[1]->sizes.back());
   if (is("aten::mm") || is("aten::addmm") || is("aten::bmm") || is("aten::baddbmm")) {
     if (views.size() < 2 || views.back()->sizes.empty()) return 0;
     return 2 * numel(views[views.size() - 2]) * static_cast<double>(views.back()->sizes.back());
@@ -23,7 +27,9 @@ double operations(const Node& node, const std::vector<const View*>& views) {
     return 2 * numel(output) * numel(weight) / static_cast<double>(weight->sizes[0]);
   };
   if (is("aten::convolution") && node.results[0]) return convolution(&*node.results[0], views[1]);
-  if (is("aten::convolution_backward")) return 2 * convolution(views[0], views[2]);
+  if (is("aten::convolution_backward")) {
+    return ((node.results[0] ? 1 : 0) + (node.results[1] ? 1 : 0)) * convolution(views[0], views[2]);
+  }
   if (node.op.starts_with("aten::_scaled_dot_product") && views[0]->sizes.size() == 4) {
     return (node.backward ? 10 : 4) * numel(views[0]) * static_cast<double>(views[0]->sizes[2]);
   }
@@ -32,29 +38,38 @@ double operations(const Node& node, const std::vector<const View*>& views) {
 
 }  // namespace
 
-double estimate_microseconds(const Node& node) {
+Cost cost_of(const Node& node) {
+  const bool only_writes = node.op == loops::loops_op || node.op == own_calls::Matmul::op;
   std::vector<const View*> views;
-  double bytes = 0;
+  Cost cost;
   const auto count = [&](const View& view) {
-    bytes += static_cast<double>(std::min(view.bytes(), view.extent()) * (view.written ? 2 : 1));
+    const int64_t passes = view.written && !only_writes ? 2 : 1;
+    cost.bytes += static_cast<double>(passes * distinct_elements(view) * size_of(view.dtype));
   };
-  for_each_view(node.arguments, [&](const View& view) {
-    views.push_back(&view);
-    count(view);
-  });
+  for_each_view(node.arguments, [&](const View& view) { views.push_back(&view); });
+  if (node.op != loops::loops_op) {
+    for (const View* view : views) count(*view);
+  }
+  for (const loops::Loop& loop : loops::loops_of(node)) {
+    loop.for_each_access([&](const loops::Instruction& access) {
+      const bool by_index = access.op == loops::Op::gather || access.op == loops::Op::scatter_add;
+      count(by_index ? contiguous_view(0, access.type, {loop.elements}) : access.view);
+    });
+  }
   for (const auto& result : node.results) {
     if (result) count(*result);
   }
+  if (views.empty()) return cost;
+  return {cost.bytes, operations(node, views), views[0]->dtype};
+}
+
+double estimate_microseconds(const Node& node) {
+  const Cost cost = cost_of(node);
   if (node.effect == Effect::collective) {
-    return 5 * launch_microseconds + bytes / link_bytes_per_microsecond;
+    return 5 * launch_microseconds + cost.bytes / link_bytes_per_microsecond;
   }
-  double time = bytes / bytes_per_microsecond;
-  if (!views.empty()) {
-    const double rate =
-        2 * half_operations_per_microsecond / static_cast<double>(size_of(views[0]->dtype));
-    time = std::max(time, operations(node, views) / rate);
-  }
-  return launch_microseconds + time;
+  const double rate = 2 * half_operations_per_microsecond / static_cast<double>(size_of(cost.type));
+  return launch_microseconds + std::max(cost.bytes / bytes_per_microsecond, cost.operations / rate);
 }
 
 }  // namespace stepgraph

@@ -4,6 +4,15 @@
 
 namespace stepgraph {
 
+/// The least that a call has to do.
+struct Cost {
+  double bytes = 0;       ///< read and written, each once
+  double operations = 0;  ///< multiplications and additions of matrix products, else 0
+  DType type = DType::f32;  ///< of those products
+};
+
+Cost cost_of(const Node& node);
+
 /// A rough time for a call on a data-centre GPU. It only ranks paths against each other.
 double estimate_microseconds(const Node& node);
 

@@ -72,7 +72,7 @@ std::string describe(const Plan& plan) {
   add_row("node", "stream", "call", "writes", "from", "waits for");
   for (size_t index = 0; index < program.nodes.size(); ++index) {
     const Node& node = program.nodes[index];
-    add_row(index, schedule.streams[schedule.stream_of[index]].name, node.op, product_of(node),
+    add_row(index, schedule.streams[schedule.stream_of[index]].name, node.title(), product_of(node),
             origin_of(node), fmt::format("{}", fmt::join(schedule.waits[index], " ")));
   }
 
@@ -111,7 +111,7 @@ std::string to_dot(const Plan& plan) {
     const Node& node = plan.program.nodes[index];
     const int stream = schedule.stream_of[index];
     text += fmt::format("  n{} [label=\"{} {}\\n{}\\non {}\", fillcolor={}];\n", index,
-                        dot_escaped(node.op), product_of(node), dot_escaped(origin_of(node)),
+                        dot_escaped(node.title()), product_of(node), dot_escaped(origin_of(node)),
                         dot_escaped(schedule.streams[stream].name), stream % colours + 1);
     if (tails[stream] >= 0) text += fmt::format("  n{} -> n{} [weight=4];\n", tails[stream], index);
     for (const int waited : schedule.waits[index]) {

@@ -180,6 +180,9 @@ class Parser {
       node.scope = quoted();
     } else if (name == "at") {
       node.source = quoted();
+    } else if (name == "of") {
+      expect("(");
+      node.parts = list_until(")", [&] { return std::string(word()); });
     } else if (name == "draw") {
       expect("(");
       node.draw = Draw{.generator = number<int>()};

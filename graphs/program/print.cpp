@@ -91,6 +91,7 @@ std::string to_text(const Node& node) {
   for (const auto& [word, flag] : math_words) {
     if (node.math.*flag) text += fmt::format(" {}", word);
   }
+  if (!node.parts.empty()) text += fmt::format(" of({})", fmt::join(node.parts, ", "));
   if (node.fence) text += " fence";
   if (node.backward) text += " backward";
   if (!node.scope.empty()) text += " in " + ValueText()(node.scope);

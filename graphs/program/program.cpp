@@ -38,9 +38,26 @@ std::vector<int64_t> contiguous_strides(const std::vector<int64_t>& sizes) {
 }
 
 std::string Node::label() const {
+  std::string name = parts.empty() ? op : "";
+  for (const std::string& part : parts) name += (name.empty() ? "" : " with ") + part;
   const std::string place = source.empty() ? "" : " at " + source;
-  if (scope.empty()) return op + (backward ? " in backward" : "") + place;
-  return op + (backward ? " in the backward of \"" : " in \"") + scope + "\"" + place;
+  if (scope.empty()) return name + (backward ? " in backward" : "") + place;
+  return name + (backward ? " in the backward of \"" : " in \"") + scope + "\"" + place;
+}
+
+std::string Node::title() const {
+  std::string name = parts.empty() ? op : "";
+  for (const std::string& part : parts) {
+    const size_t start = part.rfind(':') + 1;
+    name += (name.empty() ? "" : "+") + part.substr(start, part.find('.') - start);
+  }
+  return name;
+}
+
+void Node::take_in(const Node& other) {
+  for (const std::string& part : other.parts.empty() ? std::vector{other.op} : other.parts) {
+    if (std::ranges::find(parts, part) == parts.end()) parts.push_back(part);
+  }
 }
 
 void for_each_view(const std::vector<Argument>& arguments,

@@ -121,8 +121,15 @@ struct Node {
 
   std::string source;  ///< the user's line, where the host language tells
 
-  /// The operator with its scope, for messages.
+  /// The recorded operators that it stands for, where a pass made it.
+  std::vector<std::string> parts;
+
+  /// The operator, or its parts, with its scope, for messages.
   std::string label() const;
+  /// The operator, or its parts in short: `add+relu`.
+  std::string title() const;
+  /// Adds to `parts` what another node is or stands for.
+  void take_in(const Node& other);
 };
 
 /// A step as plain data. Running the nodes in order gives what the step gave.

@@ -53,6 +53,10 @@ std::unique_ptr<Runner> make_gpu_runner(const Plan& plan, const Survey& survey, 
 /// Finds what each call asks of torch's allocator, in a capture that is thrown away.
 Survey survey_allocations(const Program& program, const Bindings& bindings);
 
+/// Does what a capture cannot, or would do one at a time: compiles the generated kernels, and lets
+/// each matrix product and convolution choose its algorithm on scratch memory.
+void prepare_calls(const Program& program, c10::Device device);
+
 /// Runs each collective once on scratch memory, since NCCL connects on first use, by size.
 void rehearse_collectives(const Program& program, const Bindings& bindings);
 

@@ -14,17 +14,16 @@ struct Mark {
 
 inline constexpr int mark_capacity = 8192;
 
-/// Host memory in which the device says where it is, and the host says whether it has given up.
+/// Host memory in which the device says where it is.
 struct MarkRing {
   unsigned long long marks_read;
-  int aborted;
   Mark marks[mark_capacity];
 };
 
 inline constexpr int most_gated_communicators = 16;
 
-struct GatedRings {
-  const MarkRing* rings[most_gated_communicators];
+struct AbortFlags {
+  const volatile int* flags[most_gated_communicators];
   int count;
 };
 
@@ -34,6 +33,10 @@ __device__ inline long long global_time() {
   long long time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
+}
+
+__global__ void stamp(long long* clock) {
+  *clock = global_time();
 }
 
 __global__ void mark(volatile MarkRing* ring, unsigned long long* written, long long tag) {
@@ -52,12 +55,12 @@ __global__ void mark(volatile MarkRing* ring, unsigned long long* written, long 
 }
 
 /// One thread decides for all of an update's blocks, since the host may abort while they run.
-__global__ void gate(GatedRings gated, Gates* gates) {
-  bool refused = gates->refused != 0;
-  for (int i = 0; i < gated.count; ++i) {
-    refused |= *static_cast<const volatile int*>(&gated.rings[i]->aborted) != 0;
-  }
-  ++(refused ? gates->refused : gates->passed);
+__global__ void gate(const __grid_constant__ AbortFlags aborted, Gates* gates) {
+  const Gates before = *gates;
+  bool refused = *aborted.flags[0] != 0;
+  for (int i = 1; i < aborted.count; ++i) refused |= *aborted.flags[i] != 0;
+  refused |= before.refused != 0;
+  *gates = {before.passed + (refused ? 0 : 1), before.refused + (refused ? 1 : 0)};
 }
 
 /// Launched with all of a multiprocessor's shared memory, a block shares it with no other.

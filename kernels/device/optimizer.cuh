@@ -3,6 +3,7 @@
 
 #include "elements.cuh"
 #include "gates.cuh"
+#include "overlap.cuh"
 #include "update_rules.cuh"
 
 namespace stepgraph::device {
@@ -11,7 +12,41 @@ namespace stepgraph::device {
 template <int capacity>
 __global__ void advance(const __grid_constant__ Table<AdvanceItem, capacity> table, int moments,
                         const float* skip) {
+  await_earlier_kernels();
   if (threadIdx.x == 0) advance_item(table.items[blockIdx.x], moments, skip);
+}
+
+template <typename To, typename From>
+__device__ Quad<To> converted(const Quad<From>& from) {
+  Quad<To> quad;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) quad.at[i] = static_cast<float>(from.at[i]);
+  return quad;
+}
+
+template <typename T>
+__device__ Quad<T> load_gradients(const UpdateItem& item, long long index) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    if (item.narrow_gradients == Narrow::bf16) {
+      return converted<T>(load_quad<BFloat16>(item.gradients, index, item.count));
+    }
+    if (item.narrow_gradients == Narrow::f16) {
+      return converted<T>(load_quad<Half>(item.gradients, index, item.count));
+    }
+  }
+  return load_quad<T>(item.gradients, index, item.count);
+}
+
+template <typename T>
+__device__ void store_weights(const UpdateItem& item, long long index, const Quad<T>& weights) {
+  store_quad(item.weights, index, item.count, weights);
+  if constexpr (sizeof(T) == sizeof(float)) {
+    if (item.narrow_copy == Narrow::bf16) {
+      store_quad(item.copy, index, item.count, converted<BFloat16>(weights));
+    } else if (item.narrow_copy == Narrow::f16) {
+      store_quad(item.copy, index, item.count, converted<Half>(weights));
+    }
+  }
 }
 
 template <typename T, int moments, int capacity>
@@ -19,19 +54,20 @@ __global__ void __launch_bounds__(block_threads)
     update(const __grid_constant__ Table<UpdateItem, capacity> table, const double* factor,
            const Gates* gates) {
   using Real = typename Arithmetic<T>::type;
-  if (gates != nullptr && gates->refused != 0) return;
   const int which = table.find(blockIdx.x);
   const UpdateItem& item = table.items[which];
+  await_earlier_kernels();
+  if (gates != nullptr && gates->refused != 0) return;
   const Coefficients<Real> coefficients = item.coefficients->template as<Real>();
   if (coefficients.sign == 0) return;
   const Real scale = factor != nullptr ? static_cast<Real>(*factor) : 1;
 
   for_each_quad(table, which, item.count, [&](long long index) {
     Quad<T> weights = load_quad<T>(item.weights, index, item.count);
-    const Quad<T> gradients = load_quad<T>(item.gradients, index, item.count);
     Quad<T> stored[3];
 #pragma unroll
     for (int m = 0; m != moments; ++m) stored[m] = load_quad<T>(item.moments[m], index, item.count);
+    const Quad<T> gradients = load_gradients<T>(item, index);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       Real weight = weights.at[i];
@@ -42,7 +78,7 @@ __global__ void __launch_bounds__(block_threads)
       weights.at[i] = weight;
       for (int m = 0; m != moments; ++m) stored[m].at[i] = moment[m];
     }
-    store_quad(item.weights, index, item.count, weights);
+    store_weights(item, index, weights);
 #pragma unroll
     for (int m = 0; m != moments; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
   });
@@ -66,11 +102,25 @@ __global__ void __launch_bounds__(block_threads)
   using Real = typename Arithmetic<T>::type;
   const int which = table.find(blockIdx.x);
   const TensorItem& item = table.items[which];
+  const long long first = (static_cast<int>(blockIdx.x) - table.begin(which)) * squares_each_block;
+  await_earlier_kernels();
+  constexpr int quads = squares_each_block / (4 * block_threads);
+  Quad<T> loaded[quads];
+  const T* own = static_cast<const T*>(item.elements) + first + 4 * threadIdx.x;
+  if (first + squares_each_block <= item.count && is_whole_quad(own, 4)) {
+#pragma unroll
+    for (int i = 0; i < quads; ++i) loaded[i] = reinterpret_cast<const Quad<T>*>(own)[i * block_threads];
+  } else {
+#pragma unroll
+    for (int i = 0; i < quads; ++i) {
+      loaded[i] = load_quad<T>(item.elements, first + 4 * (i * block_threads + threadIdx.x), item.count);
+    }
+  }
   Real sum = 0;
-  for_each_quad(table, which, item.count, [&](long long index) {
-    const Quad<T> quad = load_quad<T>(item.elements, index, item.count);
+#pragma unroll
+  for (const Quad<T>& quad : loaded) {
     for (const Real value : quad.at) sum += value * value;
-  });
+  }
   const double total = block_sum(sum);
   if (threadIdx.x == 0) item.sums[blockIdx.x - table.begin(which)] = total;
 }
@@ -78,6 +128,7 @@ __global__ void __launch_bounds__(block_threads)
 __global__ void __launch_bounds__(block_threads)
     finish_norm(const double* sums, long long count, const double* limit, float* norm,
                 double* factor) {
+  await_earlier_kernels();
   double sum = 0;
 #pragma unroll 8
   for (long long i = threadIdx.x; i < count; i += block_threads) sum += sums[i];
@@ -92,6 +143,7 @@ __global__ void __launch_bounds__(block_threads)
     scale(const __grid_constant__ Table<TensorItem, capacity> table, const double* factor) {
   const int which = table.find(blockIdx.x);
   const TensorItem& item = table.items[which];
+  await_earlier_kernels();
   const auto by = static_cast<typename Arithmetic<T>::type>(*factor);
   for_each_quad(table, which, item.count, [&](long long index) {
     Quad<T> quad = load_quad<T>(item.elements, index, item.count);

@@ -3,6 +3,10 @@
 
 #include "table.cuh"
 
+#ifdef __CUDACC_RTC__
+#include "overlap.cuh"
+#endif
+
 namespace stepgraph::device {
 
 /// How far the launches that fetch a slot have come. It starts as zeros.
@@ -74,6 +78,7 @@ __global__ void __launch_bounds__(block_threads)
   const TransferItem& item = table.items[which];
   const int block = static_cast<int>(blockIdx.x) - table.begin(which);
 
+  await_earlier_kernels();
   if (ring.progress != nullptr) fetch_slot(ring);
   const unsigned long long* word = ring.current + item.word;
   const unsigned long long changing =

@@ -116,13 +116,21 @@ STEPGRAPH_SHARED void advance_item(const AdvanceItem& item, int moments, const f
                            : coefficients_for(*item.settings, ++*item.count, moments);
 }
 
+/// Of a float32 weight's gradient, or of its copy.
+enum class Narrow : unsigned char { no, bf16, f16 };
+
 struct UpdateItem {
   void* weights;
   const void* gradients;
   void* moments[3];
   long long count;
   const Coefficients<double>* coefficients;
+  void* copy;  // gets the new weights, if `narrow_copy` says in what type
+  Narrow narrow_gradients;
+  Narrow narrow_copy;
 };
+
+inline constexpr long long squares_each_block = 32 * block_threads;
 
 struct TensorItem {
   void* elements;

@@ -64,6 +64,7 @@ CompileOptions options_of(const py::kwargs& given) {
   take("run_ahead", options.run_ahead);
   take("check", options.check);
   take("check_every", options.check_every);
+  take("exclusive_weights", options.exclusive_weights);
   take("as_is", options.as_is);
   take("hidden_state", options.hidden_state);
   take("max_streams", options.streams.max_streams);

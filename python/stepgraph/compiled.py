@@ -146,6 +146,7 @@ def compile(
     replicated: Iterable[Tensor] = (),
     bucket_mb: float = 25,
     disabled_passes: Iterable[str] = (),
+    exclusive_weights: bool = False,
 ) -> CompiledStep:
     """Compiles `step(*example)` into one CUDA graph, or into a plan for the CPU.
 
@@ -172,6 +173,7 @@ def compile(
         "replicated": list(replicated),
         "bucket_bytes": int(bucket_mb * 2**20),
         "disabled_passes": list(disabled_passes),
+        "exclusive_weights": exclusive_weights,
     }
     arguments = tuple(example) if type(example) in (tuple, list) else (example,)
     place = None if device is None else torch.device(device)

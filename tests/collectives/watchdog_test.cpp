@@ -52,7 +52,7 @@ class WatchdogTest : public testing::Test, public Surroundings {
   void SetUp() override { watchdog.emplace(Membership{.size = 3}, 400ms, *health, journal, *this); }
   void TearDown() override { watchdog.reset(); }
 
-  bool updates_are_disabled() const { return std::atomic_ref(ring->aborted).load() != 0; }
+  bool updates_are_disabled() const { return std::atomic_ref(*abort_flag).load() != 0; }
   void hear(int rank, const LastWord& word) {
     const std::scoped_lock lock(mutex);
     roll.words[rank] = word;
@@ -77,7 +77,8 @@ class WatchdogTest : public testing::Test, public Surroundings {
 
   std::shared_ptr<device::MarkRing> ring = std::make_shared<device::MarkRing>();
   std::shared_ptr<Health> health = std::make_shared<Health>();
-  Journal journal{ring, health, false};
+  std::shared_ptr<int> abort_flag = std::make_shared<int>();
+  Journal journal{ring, abort_flag, health, false};
   std::mutex mutex;
   RollCall roll;
   std::atomic<bool> broken = false;

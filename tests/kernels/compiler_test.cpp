@@ -19,7 +19,7 @@ TEST(Kernels, AllCompileWithoutADevice) {
   for (const auto& [capacity, capability] : {std::pair(small_table, 80), {large_table, 90}}) {
     std::vector<KernelSource> sources = optimizer_kernels(capacity);
     sources.push_back(transfer_kernel(capacity));
-    for (const char* name : {"mark", "gate", "occupy"}) sources.push_back(marks_kernel(name));
+    for (const char* name : {"stamp", "mark", "gate", "occupy"}) sources.push_back(marks_kernel(name));
     for (const KernelSource& source : sources) {
       EXPECT_THAT(compile_kernel(source, capability).code, testing::StartsWith("\177ELF"))
           << source.name;

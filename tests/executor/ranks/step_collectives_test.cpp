@@ -213,6 +213,7 @@ TEST(GpuStepCollectives, TheWatchdogAddsAtMostTwoMicroseconds) {
   EXPECT_LE(gated_host - plain_host, 2);
   EXPECT_LE(host - plain_host, 2);
   EXPECT_LE(whole - plain_whole, 2);
+  EXPECT_LE(gated_whole - plain_whole, 2);
 }
 
 }  // namespace

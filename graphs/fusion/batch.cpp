@@ -1,0 +1,139 @@
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "stepgraph/graphs/fusion/draft.h"
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/loops/kernel.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace fusion;
+
+// The first batch of a kind is small, since its results are needed first.
+constexpr int64_t first_batch_bytes = int64_t{8} << 20;
+constexpr int64_t most_batch_bytes = int64_t{32} << 20;
+
+struct Batch {
+  std::vector<int> members;
+  std::set<int> written;
+  int64_t bytes = 0;  // of those buffers, whose lives now start together
+  int64_t most_bytes = first_batch_bytes;
+  size_t operands = 0;
+};
+
+class Batcher {
+ public:
+  Batcher(Program program, bool keep_scopes)
+      : draft_(std::move(program)), keep_scopes_(keep_scopes), leader_(draft_.size()) {
+    std::iota(leader_.begin(), leader_.end(), 0);
+  }
+
+  Program run() && {
+    for (int entry = 0; entry < draft_.size(); ++entry) {
+      const std::optional<Loop>& loop = draft_[entry].loop;
+      if (draft_[entry].node.fence) open_.clear();
+      if (loop && !loop->reduces_rows() && !loop->has(Op::column_sum)) add(entry);
+    }
+    std::vector<int> order(leader_.size());
+    std::iota(order.begin(), order.end(), 0);
+    for (const Batch& batch : batches_) {
+      if (batch.members.size() > 1) form(batch, order);
+    }
+    return std::move(draft_).finish(order);
+  }
+
+ private:
+  // Loops that wait for the same calls do not wait for each other, and lose nothing by starting
+  // together.
+  using Kind = std::pair<std::string, std::set<int>>;
+
+  Kind kind_of(int entry) const {
+    const Entry& own = draft_[entry];
+    Kind kind{loops::instructions_of(*own.loop), {}};
+    if (keep_scopes_) kind.first += (own.node.backward ? "<" : ">") + own.node.scope;
+    for (const Touch& touch : own.touches) {
+      for (const int earlier : draft_.conflicts(touch, -1, entry)) kind.second.insert(leader_[earlier]);
+    }
+    return kind;
+  }
+
+  int64_t new_bytes(const Batch& batch, int entry) const {
+    int64_t bytes = 0;
+    for (const Touch& touch : draft_[entry].touches) {
+      if (touch.writes && !batch.written.contains(touch.view.buffer)) {
+        bytes += draft_.buffer(touch.view.buffer).bytes;
+      }
+    }
+    return bytes;
+  }
+
+  void add(int entry) {
+    const auto [open, is_new] = open_.try_emplace(kind_of(entry), batches_.size());
+    const std::vector<Touch>& touches = draft_[entry].touches;
+    if (is_new) batches_.emplace_back();
+    const Batch& last = batches_[open->second];
+    const int64_t more = new_bytes(last, entry);
+    if (!is_new && ((more > 0 && last.bytes + more > last.most_bytes) ||
+                    last.operands + touches.size() > loops::most_operands)) {
+      open->second = batches_.size();
+      batches_.push_back({.most_bytes = std::min(2 * last.most_bytes, most_batch_bytes)});
+    }
+    Batch& batch = batches_[open->second];
+    batch.bytes += new_bytes(batch, entry);
+    batch.operands += touches.size();
+    for (const Touch& touch : touches) {
+      if (touch.writes) batch.written.insert(touch.view.buffer);
+    }
+    batch.members.push_back(entry);
+    leader_[entry] = batch.members[0];
+  }
+
+  void form(const Batch& batch, std::vector<int>& order) {
+    const int leader = batch.members[0];
+    Node origin = draft_[leader].node;
+    std::vector<Loop> all;
+    for (const int member : batch.members) {
+      all.push_back(*draft_[member].loop);
+      origin.take_in(draft_[member].node);
+      draft_.remove(member);
+    }
+    draft_.replace(leader, loops::make_call(all, origin));
+    overtake(leader, batch, order);
+  }
+
+  // The schedule orders all users of a buffer. A batch that could start at once should not wait for
+  // a call that fills another part of its buffer, late.
+  void overtake(int leader, const Batch& batch, std::vector<int>& order) const {
+    const auto own = std::ranges::find(order, leader);
+    auto target = own;
+    for (auto place = own; place != order.begin();) {
+      const Entry& earlier = draft_[*--place];
+      if (earlier.node.fence) break;
+      bool must_wait = false;
+      bool shares = false;
+      for (const Touch& other : earlier.touches) {
+        shares = shares || batch.written.contains(other.view.buffer);
+        for (const Touch& touch : draft_[leader].touches) must_wait |= conflict(touch, other);
+      }
+      if (must_wait) break;
+      if (shares) target = place;
+    }
+    std::rotate(target, own, own + 1);
+  }
+
+  Draft draft_;
+  bool keep_scopes_;
+  std::vector<int> leader_;
+  std::vector<Batch> batches_;
+  std::map<Kind, size_t> open_;
+};
+
+}  // namespace
+
+Program batch_loops(Program program, bool keep_scopes) {
+  return Batcher(std::move(program), keep_scopes).run();
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,127 @@
+// The casts that mixed precision puts round each weight, which the update can make as it goes.
+#include <algorithm>
+#include <map>
+
+#include "stepgraph/graphs/fusion/draft.h"
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/passes/own_calls.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace fusion;
+using own_calls::list_at;
+using own_calls::Update;
+
+bool is_narrow(const View& view) {
+  return view.dtype == DType::bf16 || view.dtype == DType::f16;
+}
+
+bool is_one_run(const View& view) {
+  return view.strides == std::vector<int64_t>{1};
+}
+
+// Where a call takes gradients in any type.
+std::optional<size_t> place_of_gradients(const Node& node) {
+  if (node.op == Update::op) return Update::gradients;
+  if (node.op == own_calls::ClipFactor::op || node.op == own_calls::sum_squares_op) return 0;
+  return std::nullopt;
+}
+
+// Edits are collected, since an update has a view of each gradient.
+using Edits = std::map<int, Node>;
+
+Node& edited(Edits& edits, const Draft& draft, int entry) {
+  return edits.try_emplace(entry, draft[entry].node).first->second;
+}
+
+Program finish(Draft draft, Edits edits) {
+  for (auto& [entry, node] : edits) draft.replace(entry, std::move(node));
+  return std::move(draft).finish();
+}
+
+bool takes_only_as_gradient(const Entry& reader, const View& wide) {
+  const std::optional<size_t> place = place_of_gradients(reader.node);
+  if (!place) return false;
+  const auto fitting = std::ranges::count_if(list_at(reader.node, *place), [&](const Argument& item) {
+    const View& view = *item.get<View>();
+    return view.buffer == wide.buffer && view.dtype == wide.dtype && view.extent() <= wide.extent();
+  });
+  return fitting == std::ranges::count(reader.touches, wide.buffer,
+                                       [](const Touch& touch) { return touch.view.buffer; });
+}
+
+// The update and the place in it of a weight that nothing else changes.
+std::optional<std::pair<int, size_t>> update_of(const Draft& draft, int cast, const View& weight) {
+  const std::vector<int> writers = draft.conflicts({weight}, -1, draft.size());
+  if (writers.size() != 1 || writers[0] < cast || draft[writers[0]].node.op != Update::op) {
+    return std::nullopt;
+  }
+  const Argument::List& parameters = list_at(draft[writers[0]].node, Update::parameters);
+  const auto found = std::ranges::find_if(parameters, [&](const Argument& parameter) {
+    const View& view = *parameter.get<View>();
+    return view.buffer == weight.buffer && coalesced(permuted(view, memory_order(view))) == weight;
+  });
+  if (found == parameters.end()) return std::nullopt;
+  return std::pair(writers[0], static_cast<size_t>(found - parameters.begin()));
+}
+
+}  // namespace
+
+Program fold_gradient_casts(Program program) {
+  Draft draft(std::move(program));
+  Edits edits;
+  for (int entry = 0; entry < draft.size(); ++entry) {
+    const std::optional<Copy> copy = as_copy(draft[entry]);
+    if (!copy || !is_narrow(copy->from) || !is_one_run(copy->from) || copy->to.dtype != DType::f32 ||
+        !is_plain(copy->to) || !draft.is_private(copy->to.buffer) ||
+        !draft.conflicts({copy->from}, entry, draft.size()).empty()) {
+      continue;
+    }
+    std::set<int> readers = draft.users(copy->to.buffer);
+    readers.erase(entry);
+    if (!std::ranges::all_of(readers, [&](int i) { return takes_only_as_gradient(draft[i], copy->to); })) {
+      continue;
+    }
+    for (const int reader : readers) {
+      change_each_view(edited(edits, draft, reader).arguments, [&](View& view) {
+        if (view.buffer != copy->to.buffer) return;
+        view.buffer = copy->from.buffer;
+        view.dtype = copy->from.dtype;
+        view.offset += copy->from.offset;
+      });
+    }
+    draft.remove(entry);
+  }
+  return finish(std::move(draft), std::move(edits));
+}
+
+Program keep_weight_casts(Program program) {
+  Draft draft(std::move(program));
+  Edits edits;
+  for (int entry = 0; entry < draft.size(); ++entry) {
+    const std::optional<Copy> copy = as_copy(draft[entry]);
+    if (!copy || copy->from.dtype != DType::f32 || !is_narrow(copy->to) || !is_one_run(copy->to) ||
+        draft.buffer(copy->from.buffer).role != Buffer::Role::outside ||
+        !draft.is_private(copy->to.buffer) || draft.conflicts({copy->to}, -1, draft.size()).size() > 1) {
+      continue;
+    }
+    const auto found = update_of(draft, entry, copy->from);
+    if (!found || !draft.conflicts({copy->to, true}, found->first - 1, draft.size()).empty()) continue;
+    const auto [update, place] = *found;
+    Node& node = edited(edits, draft, update);
+    auto& copies = std::get<Argument::List>(node.arguments[Update::copies].value);
+    copies.resize(list_at(node, Update::parameters).size(), {UndefinedTensor()});
+    if (copies[place].get<View>() != nullptr) continue;
+    View kept = *list_at(node, Update::parameters)[place].get<View>();
+    kept.buffer = copy->to.buffer;
+    kept.dtype = copy->to.dtype;
+    kept.offset = copy->to.offset;
+    draft.buffer(kept.buffer).role = Buffer::Role::outside;
+    copies[place] = {std::move(kept)};
+    draft.remove(entry);
+  }
+  return finish(std::move(draft), std::move(edits));
+}
+
+}  // namespace stepgraph

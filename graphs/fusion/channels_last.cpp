@@ -1,0 +1,105 @@
+// cuDNN's 16-bit kernels take channels last, and otherwise transpose each operand in each call.
+#include <algorithm>
+#include <map>
+
+#include "stepgraph/graphs/fusion/draft.h"
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/lower/lower.h"
+
+namespace stepgraph {
+namespace {
+
+using fusion::Draft;
+using fusion::Touch;
+
+bool convolves(const Node& node) {
+  return node.op == "aten::convolution" || node.op == "aten::convolution_backward";
+}
+
+bool takes_any_layout(const Node& node) {
+  return convolves(node) || has_lowering(node) || node.op.starts_with("aten::max_pool2d") ||
+         node.op.starts_with("aten::avg_pool2d") ||
+         node.op.starts_with("aten::_adaptive_avg_pool2d") ||
+         node.op.starts_with("aten::upsample_nearest2d");
+}
+
+View channels_last(View view) {
+  const std::vector<int64_t>& sizes = view.sizes;
+  view.strides = {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+  view.written = false;
+  return view;
+}
+
+// The same elements once their buffer has this layout.
+std::optional<View> moved(const View& view, const View& layout) {
+  if (view.dtype != layout.dtype) return std::nullopt;
+  std::optional<View> result =
+      view.sizes == layout.sizes && is_plain(view) ? layout : composed(view, layout);
+  if (!result || result->sizes != view.sizes) return std::nullopt;
+  result->written = view.written;
+  return result;
+}
+
+class Layouts {
+ public:
+  explicit Layouts(const Draft& draft) : draft_(draft) {}
+
+  // Goes from a call to all that it can reach through images.
+  void spread_from(int first) {
+    for (std::vector<int> waiting{first}; !waiting.empty();) {
+      const int entry = waiting.back();
+      waiting.pop_back();
+      for (const Touch& touch : draft_[entry].touches) {
+        if (!can_move(touch.view)) continue;
+        chosen_.emplace(touch.view.buffer, channels_last(touch.view));
+        std::ranges::copy(draft_.users(touch.view.buffer), std::back_inserter(waiting));
+      }
+    }
+  }
+
+  void apply(View& view) const {
+    const auto found = chosen_.find(view.buffer);
+    if (found != chosen_.end()) view = *moved(view, found->second);
+  }
+
+ private:
+  bool can_move(const View& image) const {
+    if (image.sizes.size() != 4 || image.numel() == 0 || chosen_.contains(image.buffer) ||
+        !draft_.is_private(image.buffer) || !is_plain(image) ||
+        image.bytes() != draft_.buffer(image.buffer).bytes) {
+      return false;
+    }
+    const View layout = channels_last(image);
+    return std::ranges::all_of(draft_.users(image.buffer), [&](int user) {
+      return takes_any_layout(draft_[user].node) &&
+             std::ranges::all_of(draft_[user].touches, [&](const Touch& touch) {
+               return touch.view.buffer != image.buffer || moved(touch.view, layout);
+             });
+    });
+  }
+
+  const Draft& draft_;
+  std::map<int, View> chosen_;
+};
+
+}  // namespace
+
+Program put_channels_last(Program program) {
+  if (std::ranges::none_of(program.nodes, convolves)) return program;
+  const Draft draft(program);
+  Layouts layouts(draft);
+  for (int entry = 0; entry < draft.size(); ++entry) {
+    if (convolves(draft[entry].node) && size_of(draft[entry].touches[0].view.dtype) == 2) {
+      layouts.spread_from(entry);
+    }
+  }
+  for (Node& node : program.nodes) {
+    change_each_view(node.arguments, [&](View& view) { layouts.apply(view); });
+    for (auto& result : node.results) {
+      if (result) layouts.apply(*result);
+    }
+  }
+  return program;
+}
+
+}  // namespace stepgraph

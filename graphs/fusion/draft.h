@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "stepgraph/graphs/loops/call.h"
+
+namespace stepgraph::fusion {
+
+using loops::Instruction;
+using loops::Loop;
+using loops::Op;
+
+/// Memory that a call reads or writes. An Effect counts as a buffer with a negative number.
+struct Touch {
+  View view;
+  bool writes = false;
+  bool whole = false;  ///< it may be any of the buffer
+};
+
+bool overlap(const Touch& a, const Touch& b);
+/// Whether the two must keep their order.
+inline bool conflict(const Touch& a, const Touch& b) {
+  return (a.writes || b.writes) && overlap(a, b);
+}
+
+struct Entry {
+  Node node;
+  std::optional<Loop> loop;  ///< where the node is one loop, and no fence
+  std::vector<Touch> touches;
+  bool removed = false;
+};
+
+/// A program while a pass edits it. Entries keep their numbers.
+class Draft {
+ public:
+  explicit Draft(Program program);
+
+  int size() const { return static_cast<int>(entries_.size()); }
+  const Entry& operator[](int entry) const { return entries_[entry]; }
+  /// The entries that touch a buffer.
+  const std::set<int>& users(int buffer) const { return users_[buffer]; }
+  /// Whether it is a temporary that is neither an output nor joined to others.
+  bool is_private(int buffer) const { return private_[buffer]; }
+  Buffer& buffer(int buffer) { return program_.buffers[buffer]; }
+  const Buffer& buffer(int buffer) const { return program_.buffers[buffer]; }
+
+  bool reads(int entry, int buffer) const;
+  bool writes(int entry, int buffer) const;
+  /// The entries between two, both left out, that conflict with a touch.
+  std::vector<int> conflicts(const Touch& touch, int after, int before) const;
+  /// The last entry before `before` that conflicts with a touch, or -1.
+  int last_conflict(const Touch& touch, int before) const;
+
+  void replace(int entry, Node node);
+  /// The entry keeps its origin, and stands for `other` too if there is one.
+  void replace(int entry, const Loop& loop, const Node* other = nullptr);
+  void remove(int entry);
+
+  /// Drops the stores that nothing reads, and then the calls that write nothing else.
+  Program finish() &&;
+  Program finish(const std::vector<int>& order) &&;
+
+ private:
+  Program program_;
+  std::vector<Entry> entries_;
+  std::vector<std::set<int>> users_;
+  std::vector<bool> private_;
+};
+
+/// Whether a custom topology could not tell them apart.
+inline bool same_scope(const Node& a, const Node& b) {
+  return a.scope == b.scope && a.backward == b.backward;
+}
+
+/// What a loop that only copies or converts reads and writes.
+struct Copy {
+  View from;
+  View to;
+};
+
+std::optional<Copy> as_copy(const Entry& entry);
+
+}  // namespace stepgraph::fusion

@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <map>
+
+#include "stepgraph/graphs/fusion/draft.h"
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/passes/own_calls.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace fusion;
+
+// Where a view of a copy's source lies in its target.
+std::optional<View> in_target(const View& view, const Copy& copy) {
+  if (view.dtype != copy.from.dtype || view.extent() > copy.from.extent()) return std::nullopt;
+  std::optional<View> result = composed(view, copy.to);
+  if (result) result->written = view.written;
+  return result;
+}
+
+bool is_aligned_matrix(const View& view) {
+  const auto aligned = [&](int64_t elements) { return elements * size_of(view.dtype) % 16 == 0; };
+  return is_matrix(view) && aligned(view.offset) &&
+         std::ranges::all_of(view.strides, [&](int64_t step) { return step == 1 || aligned(step); });
+}
+
+std::optional<Node> redirected(const Entry& entry, const Copy& copy) {
+  bool fits = true;
+  if (entry.loop) {
+    Loop loop = *entry.loop;
+    loop.change_each_access([&](Instruction& access) {
+      if (access.view.buffer != copy.from.buffer) return;
+      const std::optional<View> view = in_target(access.view, copy);
+      fits = fits && view && is_element_access(access.op);
+      if (fits) access.view = coalesced(*view);
+    });
+    return fits && is_sound(loop) ? std::optional(loops::make_call({loop}, entry.node))
+                                  : std::nullopt;
+  }
+  if (entry.node.op != own_calls::Matmul::op) return std::nullopt;
+  Node call = entry.node;
+  change_each_view(call.arguments, [&](View& matrix) {
+    if (matrix.buffer != copy.from.buffer) return;
+    const std::optional<View> view = in_target(matrix, copy);
+    fits = fits && view && view->sizes == matrix.sizes && is_aligned_matrix(*view) &&
+           (!view->written || view->strides.back() == 1);
+    if (fits) matrix = *view;
+  });
+  return fits ? std::optional(std::move(call)) : std::nullopt;
+}
+
+// From the copy on the two hold the same, and before it the target holds nothing.
+bool can_share(const Draft& draft, int entry, const Copy& copy) {
+  const auto& [from, to] = copy;
+  return from.dtype == to.dtype && from.buffer != to.buffer && is_plain(from) &&
+         draft.is_private(from.buffer) && draft.is_private(to.buffer) &&
+         draft.conflicts({to, true}, -1, entry).empty() &&
+         draft.conflicts({to, false}, entry, draft.size()).empty() &&
+         draft.conflicts({from, false}, entry, draft.size()).empty();
+}
+
+void elide(Draft& draft, int entry, const Copy& copy) {
+  std::map<int, Node> changed;
+  for (const int user : draft.users(copy.from.buffer)) {
+    if (user == entry) continue;
+    std::optional<Node> node = redirected(draft[user], copy);
+    if (!node) return;
+    changed.emplace(user, std::move(*node));
+  }
+  draft.remove(entry);
+  for (auto& [user, node] : changed) draft.replace(user, std::move(node));
+}
+
+}  // namespace
+
+Program elide_copies(Program program) {
+  Draft draft(std::move(program));
+  // From the end, so that a chain of copies ends where its last one does.
+  for (int entry = draft.size(); entry-- > 0;) {
+    const std::optional<Copy> copy = as_copy(draft[entry]);
+    if (copy && can_share(draft, entry, *copy)) elide(draft, entry, *copy);
+  }
+  return std::move(draft).finish();
+}
+
+}  // namespace stepgraph

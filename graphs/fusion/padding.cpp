@@ -1,0 +1,133 @@
+// cuBLAS has its fast kernels only where the size along each matrix's memory is a multiple of 16
+// bytes. Wider strides alone do not reach them. Later passes remove most of the copies made here.
+#include <map>
+
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/loops/call.h"
+#include "stepgraph/graphs/lower/builder.h"
+#include "stepgraph/graphs/passes/own_calls.h"
+
+namespace stepgraph {
+namespace {
+
+using own_calls::Matmul;
+using own_calls::view_at;
+
+constexpr int64_t unit = 8;
+constexpr int64_t large_unit = 64;
+constexpr int64_t large_size = 2048;
+constexpr int64_t fewest_products = int64_t{1} << 23;  // below which a copy costs more than it saves
+
+int64_t padded(int64_t size, bool runs_along_memory) {
+  if (!runs_along_memory || size % unit == 0) return size;
+  const int64_t step = size < large_size ? unit : large_unit;
+  return (size + step - 1) / step * step;
+}
+
+class Padder {
+ public:
+  explicit Padder(Program& program) : program_(program) {}
+
+  void run() {
+    for (Node& node : std::exchange(program_.nodes, {})) {
+      for (const Access& access : accesses(node)) {
+        if (access.writes) copies_.erase(access.buffer);
+      }
+      if (node.op != Matmul::op || !pad(node)) program_.nodes.push_back(std::move(node));
+    }
+  }
+
+ private:
+  bool pad(const Node& node) {
+    const View& out = view_at(node, Matmul::out);
+    const View& left = view_at(node, Matmul::left);
+    const View& right = view_at(node, Matmul::right);
+    if (size_of(out.dtype) != 2 || node.fence || out.numel() * left.sizes.back() < fewest_products) {
+      return false;
+    }
+    const size_t rows = out.sizes.size() - 2;
+    const bool left_by_rows = left.strides.back() == 1;
+    const int64_t m = padded(out.sizes[rows], !left_by_rows);
+    const int64_t n = padded(out.sizes.back(), true);
+    const int64_t k = padded(left.sizes.back(), left_by_rows || right.strides.back() != 1);
+    if (m == out.sizes[rows] && n == out.sizes.back() && k == left.sizes.back()) return false;
+
+    origin_ = &node;
+    const auto ending_in = [&](int64_t first, int64_t second) {
+      return rows == 0 ? std::vector{first, second} : std::vector{out.sizes[0], first, second};
+    };
+    Node call = node;
+    call.arguments[Matmul::left] = {widened(left, ending_in(m, k))};
+    call.arguments[Matmul::right] = {widened(right, ending_in(k, n))};
+    if (const View* bias = node.arguments[Matmul::bias].get<View>()) {
+      call.arguments[Matmul::bias] = {widened(*bias, {n})};
+    }
+    View result = out.sizes == ending_in(m, n) ? out : temporary(out.dtype, ending_in(m, n));
+    result.written = true;
+    call.arguments[Matmul::out] = {result};
+    program_.nodes.push_back(std::move(call));
+    result.sizes = out.sizes;
+    if (result.buffer != out.buffer) copy(out, result);
+    return true;
+  }
+
+  View temporary(DType dtype, std::vector<int64_t> sizes) {
+    View view = contiguous_view(static_cast<int>(program_.buffers.size()), dtype, std::move(sizes));
+    program_.buffers.push_back({.bytes = view.bytes()});
+    return view;
+  }
+
+  // A matrix and its transpose share one copy.
+  View widened(const View& view, std::vector<int64_t> sizes) {
+    if (view.sizes == sizes) return view;
+    if (view.strides.back() != 1) {
+      const std::vector order = sizes.size() == 2 ? std::vector{1, 0} : std::vector{0, 2, 1};
+      std::swap(sizes.back(), sizes[sizes.size() - 2]);
+      return permuted(widened(permuted(view, order), sizes), order);
+    }
+    for (const auto& [source, wide] : copies_[view.buffer]) {
+      if (source == view && wide.sizes == sizes) return wide;
+    }
+    const View wide = temporary(view.dtype, sizes);
+    View inner = wide;
+    inner.sizes = view.sizes;
+    copy(inner, view);
+    View rest = wide;
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      if (sizes[i] > view.sizes[i]) fill(narrowed(rest, i, view.sizes[i], sizes[i] - view.sizes[i]));
+      rest.sizes[i] = view.sizes[i];
+    }
+    copies_[view.buffer].emplace_back(view, wide);
+    return wide;
+  }
+
+  void copy(const View& to, const View& from) {
+    lower::Builder builder(to);
+    builder.store(to, builder.load(from));
+    emit(builder);
+  }
+
+  void fill(const View& to) {
+    lower::Builder builder(to);
+    builder.store(to, builder.constant(0, DType::f32));
+    emit(builder);
+  }
+
+  void emit(const lower::Builder& builder) {
+    program_.nodes.push_back(loops::make_call({builder.loop()}, *origin_));
+    program_.nodes.back().parts = {"aten::pad"};
+  }
+
+  Program& program_;
+  const Node* origin_ = nullptr;
+  std::map<int, std::vector<std::pair<View, View>>> copies_;  // by buffer, since its last write
+};
+
+}  // namespace
+
+Program pad_matmuls(Program program) {
+  Padder(program).run();
+  return program;
+}
+
+}  // namespace stepgraph

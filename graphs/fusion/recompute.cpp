@@ -1,0 +1,114 @@
+// This removes casts and constants, reaches through views that merging cannot, and lets backward
+// load an activation's input in place of all that forward made of it.
+#include <algorithm>
+#include <map>
+
+#include "stepgraph/graphs/fusion/draft.h"
+#include "stepgraph/graphs/fusion/fusion.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace fusion;
+
+constexpr size_t most_values = 40;
+constexpr size_t most_values_broadcast = 6;
+constexpr size_t most_loads = 4;
+constexpr int64_t small_bytes = 64 << 10;  // a launch costs more than loading this much again
+
+std::vector<View> loads_of(const Loop& loop) {
+  std::vector<View> loads;
+  for (const Instruction& value : loop.values) {
+    if (value.op == Op::load) loads.push_back(value.view);
+  }
+  return loads;
+}
+
+bool is_cheap(const Loop& loop) {
+  if (loop.columns != 0 || loop.effects.size() != 1 || loop.values.size() > most_values ||
+      loop.effects[0].op != Op::store || !is_plain(loop.effects[0].view)) {
+    return false;
+  }
+  const std::vector<View> loads = loads_of(loop);
+  int64_t loaded = 0;
+  for (const View& load : loads) loaded += distinct_elements(load) * size_of(load.dtype);
+  const int64_t stored = loop.effects[0].view.bytes();
+  return loads.size() <= most_loads && loaded <= stored + std::max(stored / 8, small_bytes);
+}
+
+// The producer as it would compute the elements of `wanted`.
+std::optional<Loop> seen_through(Loop producer, const View& wanted) {
+  const View& stored = producer.effects[0].view;
+  if (wanted.dtype != stored.dtype || wanted.extent() > stored.extent()) return std::nullopt;
+  for (Instruction& value : producer.values) {
+    if (value.op != Op::load) continue;
+    const std::optional<View> view = composed(wanted, value.view);
+    if (!view) return std::nullopt;
+    value.view = coalesced(*view);
+  }
+  return producer;
+}
+
+std::optional<Loop> with_inlined(const Loop& consumer, const Loop& producer) {
+  const Instruction& store = producer.effects[0];
+  if (consumer.elements > 4 * producer.elements && producer.values.size() > most_values_broadcast) {
+    return std::nullopt;
+  }
+  Loop loop{.elements = consumer.elements, .columns = consumer.columns};
+  const auto compute = [&](const View& view) -> std::optional<int> {
+    if (view.buffer != store.view.buffer) return std::nullopt;
+    const std::optional<Loop> part = seen_through(producer, view);
+    if (!part) return std::nullopt;
+    const std::vector<int> numbers = loop.add_values(*part, [](const View&) { return std::nullopt; });
+    return loop.cast(numbers[store.arguments[0]], store.type);
+  };
+  loop.add_effects(consumer, loop.add_values(consumer, compute));
+  loop.prune();
+  bool complete = true;
+  loop.for_each_access(
+      [&](const Instruction& access) { complete &= access.view.buffer != store.view.buffer; });
+  return complete && is_sound(loop) ? std::optional(std::move(loop)) : std::nullopt;
+}
+
+void recompute(Draft& draft, int producer, bool keep_scopes) {
+  const Entry& source = draft[producer];
+  const int buffer = source.loop->effects[0].view.buffer;
+  const std::vector<View> loads = loads_of(*source.loop);
+  std::set<int> readers = draft.users(buffer);
+  readers.erase(producer);
+  const auto transposes = [](const View& load) { return load.strides.back() > 1; };
+  if (draft.buffer(buffer).role != Buffer::Role::temporary || draft.reads(producer, buffer) ||
+      std::ranges::any_of(readers, [&](int reader) { return draft.writes(reader, buffer); }) ||
+      (readers.size() > 1 && std::ranges::any_of(loads, transposes))) {
+    return;
+  }
+  std::map<int, Loop> changed;
+  for (const int reader : readers) {
+    const bool can = draft[reader].loop && reader > producer &&
+                     (!keep_scopes || same_scope(source.node, draft[reader].node)) &&
+                     std::ranges::all_of(loads, [&](const View& load) {
+                       return draft.conflicts({load}, producer, reader).empty();
+                     });
+    if (auto loop = can ? with_inlined(*draft[reader].loop, *source.loop) : std::nullopt) {
+      changed.emplace(reader, std::move(*loop));
+    }
+  }
+  // Unless the store goes, only a constant is worth it.
+  if (!loads.empty() && (changed.size() < readers.size() || !draft.is_private(buffer))) return;
+  for (const auto& [reader, loop] : changed) {
+    draft.replace(reader, loop, loads.empty() ? nullptr : &source.node);
+  }
+  if (changed.size() == readers.size() && draft.is_private(buffer)) draft.remove(producer);
+}
+
+}  // namespace
+
+Program recompute_values(Program program, bool keep_scopes) {
+  Draft draft(std::move(program));
+  for (int entry = 0; entry < draft.size(); ++entry) {
+    if (draft[entry].loop && is_cheap(*draft[entry].loop)) recompute(draft, entry, keep_scopes);
+  }
+  return std::move(draft).finish();
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,359 @@
+// A block goes through its bands of rows. In each it makes one sweep along the row for each stage of
+// reductions, and a last one for the effects. A sweep computes what it needs again from the loaded
+// vectors, and the compiler keeps what is worth keeping.
+#include "stepgraph/graphs/loops/function.h"
+
+#include <algorithm>
+#include <limits>
+
+#include <fmt/format.h>
+
+#include "stepgraph/graphs/loops/expressions.h"
+
+namespace stepgraph::loops {
+namespace {
+
+using Marks = std::vector<bool>;
+using Instructions = std::vector<const Instruction*>;
+
+class Writer {
+ public:
+  Writer(const Loop& loop, const Tiling& tiling)
+      : loop_(loop), tiling_(tiling), by_rows_(loop.reduces_rows()) {
+    loop_.columns = tiling.columns;
+    per_row_ = loop_.per_row();
+    for (const Instruction& value : loop_.values) {
+      int stage = 0;
+      for (const int argument : value.arguments) stage = std::max(stage, stages_[argument]);
+      stages_.push_back(stage + (is_row_reduction(value.op) ? 1 : 0));
+    }
+  }
+
+  std::string run() && {
+    declare();
+    const Marks all(loop_.values.size(), true);
+    if (tiling_.chunks == 1) load_vectors(all, true);
+    const int64_t step = tiling_.bands * tiling_.band_rows();
+    if (step < tiling_.rows) {
+      const bool only_sums = std::ranges::all_of(
+          loop_.effects, [](const Instruction& effect) { return effect.op == Op::column_sum; });
+      line("#pragma unroll {}", only_sums && !by_rows_ ? 2 : 1);
+      line("for (Index first = start, turn = 0; first < {}; first += {}, turn ^= 1) {{",
+           tiling_.rows, step);
+    } else {
+      line("{{ const Index first = start, turn = 0;");
+    }
+    if (tiling_.chunks == 1) load_vectors(all, false);
+    if (by_rows_) reduce_rows();
+    write_effects();
+    line("}}");
+    write_column_sums();
+    return std::move(text_);
+  }
+
+ private:
+  template <typename... Parts>
+  void line(fmt::format_string<Parts...> format, Parts&&... parts) {
+    text_ += fmt::format(format, std::forward<Parts>(parts)...) + '\n';
+  }
+
+  int number_of(const Instruction& value) const {
+    return static_cast<int>(&value - loop_.values.data());
+  }
+  int operand(const Instruction& access) const {
+    return static_cast<int>(std::ranges::find(accesses_, &access) - accesses_.begin());
+  }
+  static std::string_view kept_type(const Instruction& value) {
+    return cuda_type(widened(value.type));
+  }
+  int summed_slots() const { return tiling_.slots_go_down ? 1 : tiling_.slots; }
+
+  void declare() {
+    // With room for the threads that reach past the end.
+    constexpr int64_t small = (int64_t{1} << 31) - (int64_t{1} << 20);
+    bool large = loop_.elements > small;
+    loop_.for_each_access([&](const Instruction& access) {
+      line("auto* const p{0} = static_cast<{1}*>(operands[{0}]);", accesses_.size(),
+           cuda_type(access.view.dtype));
+      accesses_.push_back(&access);
+      large = large || access.view.extent() / size_of(access.view.dtype) > small;
+    });
+    line("using Index = {};", large ? "unsigned long long" : "unsigned");
+    line("constexpr int width = {}, slots = {}, lanes = {}, groups = {};", tiling_.width,
+         tiling_.slots, tiling_.lanes, tiling_.groups);
+    line("const Index lane = threadIdx.x {};", tiling_.transposed ? "/ groups" : "% lanes");
+    line("const Index group = threadIdx.x {};", tiling_.transposed ? "% groups" : "/ lanes");
+    line("const Index tile = block % {0}, band = block / {0}, start = band * {1};", tiling_.tiles,
+         tiling_.band_rows());
+    if (by_rows_) line("using Row = Group<lanes, groups, {}>;", tiling_.transposed);
+    for (const Instruction& effect : loop_.effects) {
+      if (effect.op != Op::column_sum) continue;
+      line("{} sums{}[{}][width] = {{}};", kept_type(effect), operand(effect), summed_slots());
+    }
+  }
+
+  // Defines `row`, `column`, and the `count` of elements there, which is not 0.
+  void open_slots(bool in_every_row = false) {
+    line("#pragma unroll\nfor (int k = 0; k < {}; ++k) {{", in_every_row ? summed_slots() : tiling_.slots);
+    if (!in_every_row) {
+      line("const Index row = first + group{};", tiling_.slots_go_down ? " + k * groups" : "");
+    }
+    const std::string_view part = tiling_.chunks > 1 ? "chunk" : "tile";
+    line("const Index column = ({} * lanes + lane) * width;",
+         tiling_.slots_go_down ? std::string(part) : fmt::format("({} * slots + k)", part));
+    line("if ({}column >= {}) continue;",
+         in_every_row ? "" : fmt::format("group >= groups || row >= {} || ", tiling_.rows),
+         tiling_.columns);
+    const int64_t ragged = tiling_.columns % tiling_.width;
+    line("const int count = {}width;",
+         ragged == 0 ? "" : fmt::format("column == {} ? {} : ", tiling_.columns - ragged, ragged));
+  }
+
+  std::string address(const Instruction& access, std::string_view column) const {
+    const auto [rows, columns] = rows_of(access, tiling_.columns);
+    const bool table = !is_element_access(access.op);
+    return fmt::format("(p{} + ({} + {}))", operand(access),
+                       offset_of(rows, table ? fmt::format("Index(v{})", access.arguments[0]) : "row"),
+                       offset_of(columns, column));
+  }
+
+  Reach reach(const Instruction& access) const {
+    return reach_of(rows_of(access, tiling_.columns), tiling_.width);
+  }
+
+  // The arguments that end a call of a `_vector` or an `_each` function.
+  std::pair<std::string_view, std::string> transfer(const Instruction& access) const {
+    if (reach(access) == Reach::vector) return {"vector", "count, " + address(access, "column")};
+    return {"each", fmt::format("count, [&](int j) {{ return {}; }}", address(access, "column + j"))};
+  }
+
+  std::string load_call(const Instruction& access) const {
+    const auto [kind, arguments] = transfer(access);
+    return fmt::format("load_{}<{}, width>({})", kind, cuda_type(access.type), arguments);
+  }
+
+  std::string load_if(std::string_view wanted, const Instruction& access,
+                      std::string_view column) const {
+    return fmt::format("{} ? static_cast<{}>(*{}) : 0", wanted, kept_type(access),
+                       address(access, column));
+  }
+
+  static std::string in_table(const Instruction& access) {
+    return fmt::format("required(v{0} >= 0 && v{0} < {1})", access.arguments[0], access.view.sizes[0]);
+  }
+
+  // Loads that are the same in every row are made once, before the bands.
+  bool in_every_row(const Instruction& load) const {
+    return tiling_.chunks == 1 && distinct_elements(rows_of(load, tiling_.columns).rows) == 1;
+  }
+
+  bool is_row_value(int value) const { return by_rows_ && per_row_[value]; }
+
+  // All loads come before any use, so that they are in flight together.
+  void load_vectors(const Marks& needed, bool every_row) {
+    Instructions loads;
+    for (const Instruction& value : loop_.values) {
+      const int number = number_of(value);
+      if (value.op != Op::load || !needed[number] || is_row_value(number) ||
+          in_every_row(value) != every_row) {
+        continue;
+      }
+      loads.push_back(&value);
+      line("Pack<{}, {}> x{}[slots] = {{}};", cuda_type(value.type),
+           reach(value) == Reach::repeated ? 1 : tiling_.width, number);
+    }
+    if (loads.empty()) return;
+    open_slots(every_row);
+    for (const Instruction* load : loads) {
+      if (reach(*load) == Reach::repeated) {
+        line("x{}[k].set(0, *{});", number_of(*load), address(*load, "column"));
+      } else {
+        line("x{}[k] = {};", number_of(*load), load_call(*load));
+      }
+    }
+    line("}}");
+  }
+
+  std::string element(const Instruction& value) const {
+    if (value.op == Op::column) return "column + j";
+    if (value.op == Op::gather) return fmt::format("element(x{}, j)", number_of(value));
+    if (value.op != Op::load) return arithmetic(value);
+    return fmt::format("element(x{}[{}], {})", number_of(value),
+                       in_every_row(value) && tiling_.slots_go_down ? "0" : "k",
+                       reach(value) == Reach::repeated ? "0" : "j");
+  }
+
+  void define(const Instruction& value, std::string_view expression) {
+    line("const {} v{} = {};", kept_type(value), number_of(value), expression);
+  }
+
+  // What is needed for these instructions within a sweep: it ends at values of the whole row.
+  Marks needs(const Instructions& users) const {
+    Marks needed(loop_.values.size());
+    for (const Instruction* user : users) {
+      for (const int argument : user->arguments) needed[argument] = true;
+    }
+    for (int value = static_cast<int>(needed.size()); value-- > 0;) {
+      if (is_row_value(value)) needed[value] = false;
+      if (!needed[value]) continue;
+      for (const int argument : loop_.values[value].arguments) needed[argument] = true;
+    }
+    return needed;
+  }
+
+  void sweep(const Instructions& users) {
+    if (users.empty()) return;
+    const Marks needed = needs(users);
+    if (tiling_.chunks > 1) {
+      line("#pragma unroll 1\nfor (Index chunk = 0; chunk < {}; ++chunk) {{", tiling_.chunks);
+      load_vectors(needed, false);
+    }
+    open_slots();
+    for (const Instruction& value : loop_.values) {
+      const int number = number_of(value);
+      if (!needed[number]) continue;
+      if (per_row_[number]) define(value, element(value));
+      if (value.op != Op::gather) continue;
+      line("Pack<{}, width> x{}{{}};", cuda_type(value.type), number);
+      line("if ({}) x{} = {};", in_table(value), number, load_call(value));
+    }
+    for (const Instruction* user : users) {
+      if (user->op != Op::store && user->op != Op::scatter_add) continue;
+      line("{} y{}[width];", kept_type(*user), operand(*user));
+    }
+    line("#pragma unroll\nfor (int j = 0; j < width; ++j) {{");
+    for (const Instruction& value : loop_.values) {
+      if (needed[number_of(value)] && !per_row_[number_of(value)]) define(value, element(value));
+    }
+    for (const Instruction* user : users) take_element(*user);
+    line("}}");
+    for (const Instruction* user : users) write_vector(*user);
+    line("{}", tiling_.chunks > 1 ? "}}" : "}");
+  }
+
+  static std::string_view rule_of(const Instruction& reduction) {
+    return reduction.op == Op::row_max ? "Max" : "Sum";
+  }
+
+  void take_element(const Instruction& user) {
+    const int value = user.arguments[user.op == Op::scatter_add ? 1 : 0];
+    if (user.op == Op::require) {
+      line("if (j < count) required(v{});", value);
+    } else if (user.op == Op::column_sum) {
+      line("sums{}[{}][j] += v{};", operand(user), tiling_.slots_go_down ? "0" : "k", value);
+    } else if (is_effect(user.op)) {
+      line("y{}[j] = v{};", operand(user), value);
+    } else {
+      line("if (j < count) r{0} = {1}::of(r{0}, v{2});", number_of(user), rule_of(user), value);
+    }
+  }
+
+  void write_vector(const Instruction& user) {
+    if (user.op != Op::store && user.op != Op::scatter_add) return;
+    const auto [kind, arguments] = transfer(user);
+    if (user.op == Op::store) {
+      line("store_{}<{}>(y{}, {});", kind, cuda_type(user.type), operand(user), arguments);
+    } else {
+      line("if (v{} && {}) add_{}(y{}, {});", user.arguments[2], in_table(user), kind, operand(user),
+           arguments);
+    }
+  }
+
+  // Each thread computes the one element for itself.
+  void pick(const Instruction& value) {
+    const int number = number_of(value);
+    line("{} v{} = 0;", kept_type(value), number);
+    line("if (live && v{0} >= 0 && v{0} < {1}) {{\nconst Index column = v{0}, j = 0;",
+         value.arguments[1], tiling_.columns);
+    const Marks needed = needs({&value});
+    for (const Instruction& source : loop_.values) {
+      if (!needed[number_of(source)]) continue;
+      if (source.op == Op::gather) {
+        define(source, load_if(in_table(source), source, "column"));
+      } else {
+        define(source, source.op == Op::load ? "*" + address(source, "column") : element(source));
+      }
+    }
+    line("v{} = v{};\n}}", number, value.arguments[0]);
+  }
+
+  void reduce_stage(int stage) {
+    Instructions reductions;
+    for (const Instruction& value : loop_.values) {
+      if (stages_[number_of(value)] != stage) continue;
+      if (value.op == Op::pick) pick(value);
+      if (value.op != Op::row_sum && value.op != Op::row_max) continue;
+      reductions.push_back(&value);
+      // Two places in turn, since a slow warp may still read the last row's.
+      line("__shared__ {} shared{}[2][Row::places];", kept_type(value), number_of(value));
+      const double least = -std::numeric_limits<double>::infinity();
+      line("{} r{} = {};", kept_type(value), number_of(value),
+           literal(value.op == Op::row_max ? least : 0, value.type));
+    }
+    if (reductions.empty()) return;
+    sweep(reductions);
+    for (const Instruction* value : reductions) {
+      line("r{0} = Row::post<{1}>(r{0}, shared{0}[turn]);", number_of(*value), rule_of(*value));
+    }
+    line("Row::meet();");
+    for (const Instruction* value : reductions) {
+      define(*value, fmt::format("Row::collect<{1}>(r{0}, shared{0}[turn])", number_of(*value),
+                                 rule_of(*value)));
+    }
+  }
+
+  void reduce_rows() {
+    line("const Index row = first + group;\nconst bool live = row < {};", tiling_.rows);
+    for (int stage = 0; stage <= std::ranges::max(stages_); ++stage) {
+      reduce_stage(stage);
+      for (const Instruction& value : loop_.values) {
+        const int number = number_of(value);
+        if (stages_[number] != stage || !per_row_[number] || is_row_reduction(value.op)) continue;
+        define(value, value.op == Op::load ? load_if("live", value, "0")
+                                           : arithmetic(value));
+      }
+    }
+    if (loop_.has(Op::pick)) line("Row::meet();");  // before a store changes what was picked
+  }
+
+  void write_effects() {
+    Instructions swept;
+    for (const Instruction& effect : loop_.effects) {
+      const int value = effect.arguments[0];
+      if (effect.op == Op::require && is_row_value(value)) {
+        line("if (live && lane == 0) required(v{});", value);
+      } else if (effect.op == Op::store && is_row_value(value) &&
+                 repeats_along_rows(effect.view, loop_)) {
+        line("if (live && lane == 0) *{} = v{};", address(effect, "0"), value);
+      } else {
+        swept.push_back(&effect);
+      }
+    }
+    sweep(swept);
+  }
+
+  void write_column_sums() {
+    for (const Instruction& effect : loop_.effects) {
+      if (effect.op != Op::column_sum) continue;
+      line("write_column_sums<lanes, groups>(sums{0}, p{0} + band * {1} + tile * lanes * width, "
+           "{1}LL - tile * lanes * width);",
+           operand(effect), tiling_.columns);
+    }
+  }
+
+  Loop loop_;
+  const Tiling& tiling_;
+  bool by_rows_;
+  Marks per_row_;
+  std::vector<int> stages_;  // how many reductions come before each value, one after another
+  Instructions accesses_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string function_body(const Loop& loop, const Tiling& tiling) {
+  return Writer(loop, tiling).run();
+}
+
+}  // namespace stepgraph::loops

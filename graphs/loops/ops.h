@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "stepgraph/graphs/program/dtype.h"
+
+namespace stepgraph::loops {
+
+/// What a loop's instructions do. A row is `Loop::columns` elements in a run.
+enum class Op : uint8_t {
+  constant,
+  column,  ///< the element's place in its row
+  load,
+  gather,  ///< (index): the element in this column of that row of a table
+  cast,
+
+  neg,
+  abs,
+  exp,
+  expm1,
+  log,
+  log1p,
+  sqrt,
+  rsqrt,
+  tanh,
+  erf,
+  sin,
+  cos,
+  floor,
+  logistic,  ///< a sigmoid with an absolute, not a relative, error of one rounding
+  logical_not,
+  add,
+  sub,
+  mul,
+  div,
+  pow,
+  maximum,
+  minimum,
+  eq,
+  ne,
+  lt,
+  le,
+  logical_and,
+  logical_or,
+  where,
+  add_product,  ///< a + b × c
+
+  row_sum,
+  row_max,
+  pick,  ///< (value, column): the value in that column of the row, or 0 if there is none
+
+  store,
+  column_sum,   ///< (value): writes rows that add up to the sum over all rows
+  scatter_add,  ///< (index, value, wanted): adds to that row of a table, in any order
+  require,      ///< (condition): fails the step, as ATen does for an index out of range
+};
+
+struct OpInfo {
+  Op op;
+  std::string_view name;
+  /// Set for element-wise arithmetic: its CUDA expression, and the ATen operator that equals it.
+  std::string_view cuda;
+  std::string_view aten;
+};
+
+const OpInfo& info(Op op);
+std::optional<Op> op_named(std::string_view name);
+
+constexpr bool is_effect(Op op) {
+  return op >= Op::store;
+}
+constexpr bool is_row_reduction(Op op) {
+  return op == Op::row_sum || op == Op::row_max || op == Op::pick;
+}
+/// Its view has an element for each of the loop's.
+constexpr bool is_element_access(Op op) {
+  return op == Op::load || op == Op::store;
+}
+constexpr bool has_view(Op op) {
+  return is_element_access(op) || op == Op::gather || op == Op::column_sum || op == Op::scatter_add;
+}
+
+bool is_floating(DType dtype);
+/// Whether loops can load and store it.
+bool is_supported(DType dtype);
+/// The type that holds such a value and does its arithmetic: f32, f64, i64 or bool.
+DType widened(DType dtype);
+
+}  // namespace stepgraph::loops

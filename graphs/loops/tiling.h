@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+
+#include "stepgraph/graphs/loops/loop.h"
+
+namespace stepgraph::loops {
+
+/// How a loop's elements are shared out. A block is `groups` × `lanes` threads. A group takes a row,
+/// and each of its lanes takes `slots` vectors of `width` elements at a time.
+struct Tiling {
+  int64_t rows = 1;
+  int64_t columns = 1;
+  int width = 1;
+  int slots = 1;
+  int lanes = 1;
+  int groups = 1;
+  /// The slots lie in one column of several rows, so that what goes by column is loaded once.
+  bool slots_go_down = false;
+  /// Neighbouring threads are in neighbouring groups, for rows that lie side by side in memory.
+  bool transposed = false;
+  int64_t tiles = 1;   ///< blocks side by side in a row
+  int64_t bands = 1;   ///< blocks one below the other
+  int64_t chunks = 1;  ///< above 1, a row is too long for registers and is read again in each pass
+
+  int64_t blocks() const { return tiles * bands; }
+  int threads() const { return (groups * lanes + 31) / 32 * 32; }
+  int band_rows() const { return groups * (slots_go_down ? slots : 1); }
+};
+
+Tiling tile(const Loop& loop);
+
+enum class Reach : uint8_t { vector, repeated, scattered };
+
+/// How a thread reaches `width` elements of a row, given that buffers start at multiples of 16.
+Reach reach_of(const RowsAndColumns& view, int width);
+
+/// A load's, a store's or a table's view, as rows of `columns`.
+RowsAndColumns rows_of(const Instruction& access, int64_t columns);
+
+}  // namespace stepgraph::loops

@@ -1,0 +1,160 @@
+#include "stepgraph/graphs/lower/builder.h"
+
+#include <algorithm>
+#include <array>
+
+namespace stepgraph::lower {
+namespace {
+
+using loops::widened;
+
+DType widest(const std::vector<Value>& operands) {
+  for (const DType type : {DType::f64, DType::f32, DType::i64}) {
+    if (std::ranges::any_of(operands, [&](Value v) { return widened(v.type()) == type; })) {
+      return type;
+    }
+  }
+  return DType::boolean;
+}
+
+Value make(Op op, DType type, const std::vector<Value>& operands) {
+  loops::Instruction instruction{op, type};
+  for (const Value operand : operands) instruction.arguments.push_back(operand.number);
+  return {operands[0].loop, operands[0].loop->add(std::move(instruction))};
+}
+
+}  // namespace
+
+Value Value::like(double constant) const {
+  return {loop, loop->add({.type = widened(type()), .number = constant})};
+}
+
+Value apply(Op op, const std::vector<Value>& operands) {
+  const bool logical = op == Op::logical_not || op == Op::logical_and || op == Op::logical_or;
+  const bool compares = op == Op::eq || op == Op::ne || op == Op::lt || op == Op::le;
+  const DType type = logical ? DType::boolean : widest(operands);
+  std::vector<Value> converted = operands;
+  for (Value& operand : converted) operand = operand.to(type);
+  return make(op, compares ? DType::boolean : type, converted);
+}
+
+Value where(Value condition, Value chosen, Value otherwise) {
+  const DType type = widest({chosen, otherwise});
+  return make(Op::where, type, {condition.to(DType::boolean), chosen.to(type), otherwise.to(type)});
+}
+
+Value row_sum(Value value) {
+  return apply(Op::row_sum, {value});
+}
+Value row_max(Value value) {
+  return apply(Op::row_max, {value});
+}
+Value pick(Value value, Value column) {
+  return make(Op::pick, widened(value.type()), {value, column});
+}
+
+Value operator-(Value a) {
+  return apply(Op::neg, {a});
+}
+Value operator+(Value a, Value b) {
+  return apply(Op::add, {a, b});
+}
+Value operator-(Value a, Value b) {
+  return apply(Op::sub, {a, b});
+}
+Value operator*(Value a, Value b) {
+  return apply(Op::mul, {a, b});
+}
+Value operator/(Value a, Value b) {
+  return apply(Op::div, {a, b});
+}
+Value operator+(Value a, double b) {
+  return a + a.like(b);
+}
+Value operator-(double a, Value b) {
+  return b.like(a) - b;
+}
+Value operator*(Value a, double b) {
+  return b == 1 ? a : a * a.like(b);
+}
+Value operator/(Value a, double b) {
+  return b == 1 ? a : a / a.like(b);
+}
+
+Builder::Builder(std::vector<int64_t> sizes, std::vector<int> order, int64_t columns)
+    : sizes_(std::move(sizes)),
+      order_(std::move(order)),
+      loop_{.elements = View{.sizes = sizes_}.numel(), .columns = columns} {
+  need(loop_.elements > 0);
+}
+
+Builder::Builder(const View& tensor, const std::vector<bool>& marked) : Builder(tensor) {
+  loop_.columns = 1;
+  for (const int dimension : std::ranges::stable_partition(order_, [&](int i) { return !marked[i]; })) {
+    loop_.columns *= sizes_[dimension];
+  }
+}
+
+View Builder::in_order(const View& tensor) const {
+  const std::optional<View> whole = expanded(tensor, sizes_);
+  need(whole.has_value());
+  return permuted(*whole, order_);
+}
+
+Value Builder::add(loops::Instruction value) {
+  need(loops::is_supported(value.type));
+  value.view.written = false;
+  return {&loop_, loop_.add(std::move(value))};
+}
+
+Value Builder::constant(double number, DType type) {
+  return add({.type = type, .number = number});
+}
+
+Value Builder::column() {
+  return add({Op::column, DType::i64});
+}
+
+Value Builder::load(const View& tensor) {
+  return load_in_order(in_order(tensor));
+}
+
+Value Builder::load_in_order(const View& view) {
+  return add({.op = Op::load, .type = view.dtype, .view = coalesced(view)});
+}
+
+Value Builder::gather(const View& table, Value row) {
+  return add({.op = Op::gather, .type = table.dtype, .arguments = {row.number}, .view = table});
+}
+
+void Builder::add_effect(Op op, View view, const std::vector<Value>& operands) {
+  view.written = false;
+  loops::Instruction effect{.op = op, .type = view.dtype, .view = std::move(view)};
+  for (const Value operand : operands) effect.arguments.push_back(operand.number);
+  loop_.effects.push_back(std::move(effect));
+}
+
+void Builder::store(const View& tensor, Value value) {
+  store_in_order(in_order(tensor), value);
+}
+
+// The store itself rounds a wide value.
+void Builder::store_in_order(const View& view, Value value) {
+  need(loops::is_supported(view.dtype));
+  const bool same_kind = widened(value.type()) == widened(view.dtype);
+  add_effect(Op::store, coalesced(view), {same_kind ? value : value.to(view.dtype)});
+}
+
+void Builder::sum_columns(const View& partial_sums, Value value) {
+  add_effect(Op::column_sum, partial_sums, {value.to(partial_sums.dtype)});
+}
+
+void Builder::scatter_add(const View& table, Value row, Value value, Value wanted) {
+  add_effect(Op::scatter_add, table, {row, value.to(table.dtype), wanted});
+}
+
+void Builder::require(Value condition) {
+  add_effect(Op::require, {.dtype = DType::boolean}, {condition});
+}
+
+}  // namespace stepgraph::lower

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "stepgraph/graphs/loops/loop.h"
+
+namespace stepgraph::lower {
+
+using loops::Op;
+
+/// Thrown where a rule meets a form of its call that it does not cover. The call then stays ATen's.
+struct Declined {};
+
+inline void need(bool condition) {
+  if (!condition) throw Declined();
+}
+
+/// A value of a loop that is being built. Arithmetic is in the widest of its operands' wide types,
+/// and a plain number takes the type of the value beside it.
+struct Value {
+  loops::Loop* loop = nullptr;
+  int number = 0;
+
+  DType type() const { return loop->values[number].type; }
+  /// Rounds to a type.
+  Value to(DType type) const { return {loop, loop->cast(number, type)}; }
+  /// A constant of this value's wide type.
+  Value like(double constant) const;
+};
+
+Value apply(Op op, const std::vector<Value>& operands);
+Value where(Value condition, Value chosen, Value otherwise);
+Value row_sum(Value value);
+Value row_max(Value value);
+Value pick(Value value, Value column);
+
+Value operator-(Value a);
+Value operator+(Value a, Value b);
+Value operator-(Value a, Value b);
+Value operator*(Value a, Value b);
+Value operator/(Value a, Value b);
+Value operator+(Value a, double b);
+Value operator-(double a, Value b);
+Value operator*(Value a, double b);
+Value operator/(Value a, double b);
+
+/// Builds a loop over tensors that broadcast to one shape.
+class Builder {
+ public:
+  /// The loop goes through the dimensions in `order`, the last one fastest.
+  Builder(std::vector<int64_t> sizes, std::vector<int> order, int64_t columns = 0);
+  /// Goes through a tensor in the order of its memory.
+  explicit Builder(const View& tensor) : Builder(tensor.sizes, memory_order(tensor)) {}
+  /// The same, but the dimensions that are `marked` come last and make up a row.
+  Builder(const View& tensor, const std::vector<bool>& marked);
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+  ~Builder() = default;
+
+  Value constant(double number, DType type);
+  Value column();
+  Value load(const View& tensor);
+  /// `view` has the loop's elements in the loop's order, in any shape.
+  Value load_in_order(const View& view);
+  Value gather(const View& table, Value row);
+
+  void store(const View& tensor, Value value);
+  void store_in_order(const View& view, Value value);
+  void sum_columns(const View& partial_sums, Value value);
+  void scatter_add(const View& table, Value row, Value value, Value wanted);
+  void require(Value condition);
+
+  const loops::Loop& loop() const { return loop_; }
+
+ private:
+  View in_order(const View& tensor) const;
+  Value add(loops::Instruction value);
+  void add_effect(Op op, View view, const std::vector<Value>& operands);
+
+  std::vector<int64_t> sizes_;
+  std::vector<int> order_;
+  loops::Loop loop_;
+};
+
+}  // namespace stepgraph::lower

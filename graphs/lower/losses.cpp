@@ -1,0 +1,117 @@
+#include "stepgraph/graphs/lower/rules.h"
+
+namespace stepgraph::lower {
+namespace {
+
+enum Reduction : uint8_t { none, mean, sum };  // as ATen numbers them
+
+// A loss of each element by itself.
+void reduce(Site& site, int64_t reduction, const std::function<Value(Value, Value)>& formula) {
+  const View& input = site.tensor(0);
+  const View& result = site.result();
+  need(loops::is_floating(result.dtype) && input.sizes == site.tensor(1).sizes);
+  const auto losses = [&](Builder& b) {
+    return std::vector{formula(b.load(input).to(result.dtype), b.load(site.tensor(1)))};
+  };
+  if (reduction == none || input.sizes.empty()) {
+    Builder builder(result);
+    builder.store(result, losses(builder)[0]);
+    site.emit(builder);
+    return;
+  }
+  sum_over(site, input, std::vector(input.sizes.size(), true), losses,
+           [&](Builder& b, const std::vector<Value>& sums) {
+             b.store(result, sums[0] / (reduction == mean ? static_cast<double>(input.numel()) : 1));
+           });
+}
+
+void squared_error(Site& site) {
+  reduce(site, site.integer(2), [](Value x, Value target) { return (x - target) * (x - target); });
+}
+
+void squared_error_backward(Site& site) {
+  const auto count = static_cast<double>(site.tensor(1).numel());
+  Builder b(site.result());
+  const Value error = b.load(site.tensor(1)) - b.load(site.tensor(2));
+  b.store(site.result(), error * (site.integer(3) == mean ? 2 / count : 2) * b.load(site.tensor(0)));
+  site.emit(b);
+}
+
+void binary_cross_entropy(Site& site) {
+  need(!site.given(2) && !site.given(3));
+  reduce(site, site.integer(4), [](Value x, Value target) {
+    const Value log_sigmoid = apply(Op::minimum, {x, x.like(0)}) -
+                              apply(Op::log1p, {apply(Op::exp, {-apply(Op::abs, {x})})});
+    return (1 - target.to(loops::widened(x.type()))) * x - log_sigmoid;
+  });
+}
+
+Value counts(Value label, double ignored) {
+  return apply(Op::ne, {label, label.like(ignored)});
+}
+
+// The count of labels has a loop of its own. The gradient then waits for no sum over the rows, and
+// joins the softmax's loop.
+void class_loss(Site& site) {
+  const View& input = site.tensor(0);
+  const View& labels = site.tensor(1);
+  const int64_t reduction = site.integer(3);
+  const double ignored = site.number(4);
+  need(input.sizes.size() == 2 && labels.sizes.size() == 1 && !site.given(2));
+  const DType wide = loops::widened(input.dtype);
+  const View losses = reduction == none ? site.result(0) : site.temporary(wide, labels.sizes);
+  const auto counted = [&](Builder& b) { return counts(b.load(labels), ignored).to(wide); };
+  if (reduction == none) {
+    Builder total(site.result(1));
+    total.store(site.result(1), total.constant(0, wide));
+    site.emit(total);
+  } else {
+    sum_over(
+        site, labels, {true}, [&](Builder& b) { return std::vector{counted(b)}; },
+        [&](Builder& b, const std::vector<Value>& sums) { b.store(site.result(1), sums[0]); });
+  }
+
+  Builder rows(input, {false, true});
+  const Value label = rows.load(unsqueezed(labels, 1));
+  const Value is_class =
+      apply(Op::logical_and, {apply(Op::le, {label.like(0), label}),
+                              apply(Op::lt, {label, label.like(static_cast<double>(input.sizes[1]))})});
+  rows.require(apply(Op::logical_or, {is_class, apply(Op::logical_not, {counts(label, ignored)})}));
+  const Value loss = -pick(rows.load(input), label);
+  rows.store(unsqueezed(losses, 1), where(counts(label, ignored), loss, loss.like(0)));
+  site.emit(rows);
+  if (reduction == none) return;
+
+  sum_over(
+      site, labels, {true}, [&](Builder& b) { return std::vector{b.load(losses), counted(b)}; },
+      [&](Builder& b, const std::vector<Value>& sums) {
+        b.store(site.result(0), reduction == mean ? sums[0] / sums[1] : sums[0]);
+      });
+}
+
+void class_loss_backward(Site& site) {
+  const View& result = site.result();
+  need(result.sizes.size() == 2 && site.tensor(2).sizes.size() == 1 && !site.given(3));
+  Builder b(result, {false, true});
+  const View& above = site.tensor(0);
+  const Value label = b.load(unsqueezed(site.tensor(2), 1));
+  Value share = -b.load(unsqueezed(above, above.sizes.size()));
+  if (site.integer(4) == mean) share = share / b.load(site.tensor(6));
+  share = where(counts(label, site.number(5)), share, share.like(0));
+  b.store(result, where(apply(Op::eq, {b.column(), label}), share, share.like(0)));
+  site.emit(b);
+}
+
+}  // namespace
+
+Rules loss_rules() {
+  return {
+      {"mse_loss", squared_error},
+      {"mse_loss_backward", squared_error_backward},
+      {"binary_cross_entropy_with_logits", binary_cross_entropy},
+      {"nll_loss_forward", class_loss},
+      {"nll_loss_backward", class_loss_backward},
+  };
+}
+
+}  // namespace stepgraph::lower

@@ -1,0 +1,90 @@
+#include "stepgraph/graphs/lower/rules.h"
+
+#include <cstdlib>
+
+namespace stepgraph::lower {
+
+bool Site::given(size_t argument) const {
+  const Argument& value = node_.arguments[argument];
+  return value.get<std::monostate>() == nullptr && value.get<UndefinedTensor>() == nullptr;
+}
+
+std::vector<View> Site::tensors(size_t argument) const {
+  std::vector<View> views;
+  for (const Argument& item : as<Argument::List>(node_.arguments[argument])) {
+    views.push_back(as<View>(item));
+  }
+  return views;
+}
+
+std::vector<int64_t> Site::integers(size_t argument) const {
+  std::vector<int64_t> numbers;
+  for (const Argument& item : as<Argument::List>(node_.arguments[argument])) {
+    numbers.push_back(as<int64_t>(item));
+  }
+  return numbers;
+}
+
+double Site::number(size_t argument) const {
+  Argument value = node_.arguments[argument];
+  if (const auto* scalar = node_.arguments[argument].get<HostScalar>()) {
+    std::visit([&](auto plain) { value = {plain}; }, scalar->value);
+  }
+  if (const auto* truth = value.get<bool>()) return *truth ? 1 : 0;
+  if (const auto* whole = value.get<int64_t>()) {
+    constexpr int64_t exact = int64_t{1} << 53;
+    need(*whole >= -exact && *whole <= exact);
+    return static_cast<double>(*whole);
+  }
+  return as<double>(value);
+}
+
+bool Site::returns(size_t result) const {
+  return result < node_.results.size() && node_.results[result] &&
+         node_.results[result]->numel() > 0;
+}
+
+const View& Site::result(size_t index) const {
+  if (index < node_.results.size() && node_.results[index]) return *node_.results[index];
+  need(index == 0 && tensor(0).written);
+  return tensor(0);
+}
+
+View Site::temporary(DType dtype, std::vector<int64_t> sizes) {
+  View view = contiguous_view(first_buffer_ + static_cast<int>(temporaries_.size()), dtype,
+                              std::move(sizes));
+  temporaries_.push_back({.bytes = view.bytes()});
+  return view;
+}
+
+void Site::emit(const Builder& builder) {
+  loops::Loop& loop = loops_.emplace_back(builder.loop());
+  loop.prune();
+  need(is_sound(loop));
+}
+
+size_t dimension(int64_t given, size_t rank) {
+  const int64_t place = given < 0 ? given + static_cast<int64_t>(rank) : given;
+  need(place >= 0 && place < static_cast<int64_t>(rank));
+  return place;
+}
+
+View unsqueezed(View view, size_t place) {
+  view.sizes.insert(view.sizes.begin() + static_cast<ptrdiff_t>(place), 1);
+  view.strides.insert(view.strides.begin() + static_cast<ptrdiff_t>(place), 0);
+  return view;
+}
+
+View spread(const View& tensor, const std::vector<int64_t>& sizes, const std::vector<bool>& marked) {
+  std::vector<int64_t> kept = sizes;
+  for (size_t i = 0; i < kept.size(); ++i) {
+    if (marked[i]) kept[i] = 1;
+  }
+  const View counts = contiguous_view(0, tensor.dtype, kept);
+  need(counts.numel() == tensor.numel() && counts.numel() > 0);
+  const std::optional<View> view = composed(counts, coalesced(tensor));
+  need(view && view->sizes == kept);
+  return *view;
+}
+
+}  // namespace stepgraph::lower

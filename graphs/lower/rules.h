@@ -1,0 +1,79 @@
+// A rule writes one ATen call as loops. To add one, put it in the table of the file for its kind.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "stepgraph/graphs/lower/builder.h"
+
+namespace stepgraph::lower {
+
+/// One call while a rule rewrites it. Asking for an argument as what it is not throws Declined.
+class Site {
+ public:
+  /// Temporaries get numbers from `first_buffer` on.
+  Site(const Node& node, int first_buffer) : node_(node), first_buffer_(first_buffer) {}
+
+  const Node& node() const { return node_; }
+  bool given(size_t argument) const;
+  const View& tensor(size_t argument) const { return as<View>(node_.arguments[argument]); }
+  std::vector<View> tensors(size_t argument) const;
+  /// A number of any kind, or a tensor on the host.
+  double number(size_t argument) const;
+  int64_t integer(size_t argument) const { return as<int64_t>(node_.arguments[argument]); }
+  std::vector<int64_t> integers(size_t argument) const;
+  bool flag(size_t argument) const { return as<bool>(node_.arguments[argument]); }
+
+  /// Whether the call returns this tensor, with elements.
+  bool returns(size_t result) const;
+  /// For a call in place, its first argument.
+  const View& result(size_t index = 0) const;
+
+  View temporary(DType dtype, std::vector<int64_t> sizes);
+  void emit(const Builder& builder);
+
+  const std::vector<loops::Loop>& emitted() const { return loops_; }
+  const std::vector<Buffer>& temporaries() const { return temporaries_; }
+
+ private:
+  template <typename T>
+  static const T& as(const Argument& argument) {
+    need(argument.get<T>() != nullptr);
+    return *argument.get<T>();
+  }
+
+  const Node& node_;
+  int first_buffer_;
+  std::vector<loops::Loop> loops_;
+  std::vector<Buffer> temporaries_;
+};
+
+using Rule = std::function<void(Site&)>;
+/// By the name after `aten::`. A call in place goes by the name without its underscore.
+using Rules = std::map<std::string, Rule, std::less<>>;
+
+Rules elementwise_rules();
+Rules movement_rules();
+Rules reduction_rules();
+Rules loss_rules();
+Rules norm_rules();
+
+/// A dimension that may count from the end.
+size_t dimension(int64_t given, size_t rank);
+/// The view with a dimension of size 1 at `place`.
+View unsqueezed(View view, size_t place);
+/// A tensor with one element for each place in the unmarked dimensions of `sizes`, in any shape,
+/// as one that broadcasts to `sizes`.
+View spread(const View& tensor, const std::vector<int64_t>& sizes, const std::vector<bool>& marked);
+
+using Terms = std::function<std::vector<Value>(Builder&)>;
+using Totals = std::function<void(Builder&, const std::vector<Value>&)>;
+
+/// Sums `terms`, which have the shape of `tensor`, over the marked dimensions in a fixed order.
+/// `finish` gets the totals, in the same loop or in a second one, where it may touch only tensors
+/// that do not vary along those dimensions.
+void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, const Terms& terms,
+              const Totals& finish);
+
+}  // namespace stepgraph::lower

@@ -1,0 +1,113 @@
+// A value is a matrix that broadcasts to rows × columns.
+#include "stepgraph/graphs/ops/interpreter.h"
+
+#include <ATen/ATen.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "stepgraph/graphs/torch/bridge.h"
+
+namespace stepgraph::loops {
+namespace {
+
+at::Tensor call_aten(std::string_view name, torch::jit::Stack stack) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(
+      ("aten::" + std::string(name.substr(0, dot))).c_str(),
+      std::string(name.substr(std::min(dot + 1, name.size()))).c_str());
+  op.schema().checkAndNormalizeInputs(stack);
+  op.callBoxed(stack);
+  return stack[0].toTensor();
+}
+
+class Interpreter {
+ public:
+  Interpreter(const Loop& loop, std::span<const at::Tensor> operands)
+      : operands_(operands),
+        columns_(loop.columns > 0 ? loop.columns : loop.elements),
+        rows_(loop.elements / columns_) {
+    for (const Instruction& value : loop.values) values_.push_back(compute(value));
+  }
+
+  void perform(const Instruction& effect) const {
+    if (effect.op == Op::require) {
+      TORCH_CHECK_INDEX(argument(effect, 0).all().item<bool>(), "a class label is out of bounds");
+      return;
+    }
+    const at::Tensor& target = operands_[effect.view.buffer];
+    if (effect.op == Op::store) {
+      const auto [memory, shape] = distinct_part(effect.view);
+      memory.copy_(whole(effect, 0).narrow(0, 0, shape[0]).narrow(1, 0, shape[1]).reshape(memory.sizes()));
+    } else if (effect.op == Op::column_sum) {
+      target.zero_()[0].copy_(whole(effect, 0).sum(0));
+    } else {
+      const at::Tensor unwanted = whole(effect, 2).logical_not();
+      target.scatter_add_(0, whole(effect, 0).masked_fill(unwanted, 0),
+                          whole(effect, 1).masked_fill(unwanted, 0));
+    }
+  }
+
+ private:
+  const at::Tensor& argument(const Instruction& user, size_t place) const {
+    return values_[user.arguments[place]];
+  }
+  at::Tensor whole(const Instruction& user, size_t place) const {
+    return argument(user, place).expand({rows_, columns_});
+  }
+
+  // A view without its repeats along all rows or all columns, and its shape as a matrix.
+  std::pair<at::Tensor, std::array<int64_t, 2>> distinct_part(const View& view) const {
+    auto [rows, columns] = *split_at(view, columns_);
+    for (View* part : {&rows, &columns}) {
+      if (distinct_elements(*part) == 1) *part = contiguous_view(0, view.dtype, {1});
+    }
+    const std::array shape{rows.numel(), columns.numel()};
+    std::ranges::copy(columns.sizes, std::back_inserter(rows.sizes));
+    std::ranges::copy(columns.strides, std::back_inserter(rows.strides));
+    return {operands_[view.buffer].as_strided(rows.sizes, rows.strides), shape};
+  }
+
+  at::Tensor compute(const Instruction& value) const {
+    const at::ScalarType wide = to_scalar_type(widened(value.type));
+    switch (value.op) {
+      case Op::constant:
+        return at::full({1, 1}, value.number, at::kDouble).to(wide);
+      case Op::column:
+        return at::arange(columns_, at::kLong).unsqueeze(0);
+      case Op::load: {
+        const auto [memory, shape] = distinct_part(value.view);
+        return memory.to(wide, false, /*copy=*/true, at::MemoryFormat::Contiguous).view(shape);
+      }
+      case Op::gather:
+        return operands_[value.view.buffer].gather(0, whole(value, 0)).to(wide);
+      case Op::cast:
+        return argument(value, 0).to(to_scalar_type(value.type)).to(wide);
+      case Op::row_sum:
+        return whole(value, 0).sum(1, true);
+      case Op::row_max:
+        return whole(value, 0).amax(1, true);
+      case Op::pick: {
+        const at::Tensor column = whole(value, 1).narrow(1, 0, 1);
+        const at::Tensor inside = column.clamp(0, columns_ - 1);
+        return whole(value, 0).gather(1, inside).masked_fill(column != inside, 0);
+      }
+      default:
+        torch::jit::Stack stack;
+        for (const int operand : value.arguments) stack.emplace_back(values_[operand]);
+        return call_aten(info(value.op).aten, std::move(stack));
+    }
+  }
+
+  std::span<const at::Tensor> operands_;
+  int64_t columns_;
+  int64_t rows_;
+  std::vector<at::Tensor> values_;
+};
+
+}  // namespace
+
+void interpret(const Loop& loop, std::span<const at::Tensor> operands) {
+  const Interpreter interpreter(loop, operands);
+  for (const Instruction& effect : loop.effects) interpreter.perform(effect);
+}
+
+}  // namespace stepgraph::loops

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <cstdint>
+
+namespace stepgraph {
+
+/// The types that hand-written kernels and cuBLASLt take.
+enum class Element : uint8_t { f32, f64, bf16, f16 };
+
+}  // namespace stepgraph

@@ -1,0 +1,63 @@
+#include "stepgraph/kernels/timing.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "stepgraph/support/cuda.h"
+
+namespace stepgraph {
+namespace {
+
+constexpr std::string_view doing = "timing a kernel";
+constexpr double enough_microseconds = 200;
+constexpr int most_repeats = 24;
+
+CudaGraphExec capture(const std::function<void(cudaStream_t)>& launch, int repeats,
+                      cudaStream_t stream) {
+  check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), doing);
+  cudaGraph_t raw = nullptr;
+  try {
+    for (int i = 0; i < repeats; ++i) launch(stream);
+  } catch (...) {
+    static_cast<void>(cudaStreamEndCapture(stream, &raw));
+    const CudaGraph dropped(raw);
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream, &raw), doing);
+  const CudaGraph graph(raw);
+  cudaGraphExec_t executable = nullptr;
+  check_cuda(cudaGraphInstantiate(&executable, raw), doing);
+  return CudaGraphExec(executable);
+}
+
+}  // namespace
+
+// The launches are queued together, so that only the first, which does not count, waits for the host.
+double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStream_t stream, int runs) {
+  std::vector<CudaEvent> marks;
+  for (int i = 0; i <= runs; ++i) {
+    launch(stream);
+    check_cuda(cudaEventRecord(marks.emplace_back(make_event(true)).get(), stream), doing);
+  }
+  check_cuda(cudaStreamSynchronize(stream), doing);
+  float least = std::numeric_limits<float>::max();
+  for (int i = 0; i < runs; ++i) {
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, marks[i].get(), marks[i + 1].get()), doing);
+    least = std::min(least, milliseconds);
+  }
+  return 1e3 * least;
+}
+
+double time_in_graph(const std::function<void(cudaStream_t)>& launch, cudaStream_t after) {
+  const CudaStream stream = make_stream();
+  order_streams(after, stream.get());
+  const auto time = [&](int repeats, int runs) {
+    const CudaGraphExec graph = capture(launch, repeats, stream.get());
+    const auto replay = [&](cudaStream_t on) { check_cuda(cudaGraphLaunch(graph.get(), on), doing); };
+    return time_on_stream(replay, stream.get(), runs) / repeats;
+  };
+  return time(static_cast<int>(std::clamp<double>(enough_microseconds / time(1, 1), 1, most_repeats)), 3);
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+
+#include <cuda_runtime_api.h>
+
+namespace stepgraph {
+
+/// The least of a few GPU times of what `launch` puts on `stream`, in microseconds. It waits for them.
+double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStream_t stream,
+                      int runs = 3);
+
+/// The GPU time of what `launch` puts on a stream, in microseconds, as one of many in a graph. The
+/// work runs several times, after all that `after` holds, and has ended when this returns.
+double time_in_graph(const std::function<void(cudaStream_t)>& launch, cudaStream_t after);
+
+}  // namespace stepgraph

@@ -1,0 +1,77 @@
+#include "stepgraph/executor/compile.h"
+#include "stepgraph/tests/graphs/ops/random_program.h"
+#include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/support/tensors.h"
+
+namespace stepgraph {
+namespace {
+
+using test::number;
+
+// It is finite where unfused calls are, and at most twice as far from float64, give or take a few
+// roundings: few elements may lie close to float64's by luck.
+testing::AssertionResult is_as_good(const at::Tensor& fused, const at::Tensor& unfused,
+                                    const at::Tensor& exact, double epsilon) {
+  if (fused.dtype() != unfused.dtype() || !fused.isfinite().equal(unfused.isfinite())) {
+    return testing::AssertionFailure() << "it has another type, or is finite elsewhere";
+  }
+  const at::Tensor finite = unfused.isfinite() & exact.isfinite();
+  const auto size = [&](const at::Tensor& tensor) { return number(at::where(finite, tensor, 0).norm()); };
+  const double roundings = 8 * epsilon * std::max(size(exact), std::sqrt(exact.numel()));
+  const double error = size(fused.to(at::kDouble) - exact);
+  const double bound = 2 * size(unfused.to(at::kDouble) - exact) + roundings;
+  if (error <= bound) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "its error is " << error << " of " << size(exact)
+                                     << ", and the bound is " << bound;
+}
+
+// In parts, which can run side by side.
+class FusedPrograms : public testing::TestWithParam<std::tuple<std::string, int>> {};
+
+INSTANTIATE_TEST_SUITE_P(, FusedPrograms,
+                         testing::Combine(testing::Values("cpu", "gpu"), testing::Range(0, 12)),
+                         [](const auto& run) {
+                           return std::to_string(std::get<1>(run.param)) + "_" + std::get<0>(run.param);
+                         });
+
+TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
+  constexpr int programs_each = 30;
+  const auto& [place, part] = GetParam();
+  if (place == "gpu") {
+    REQUIRE_GPU();
+  }
+  const c10::Device device = place == "gpu" ? c10::Device(c10::kCUDA, 0) : c10::kCPU;
+  for (int seed = part * programs_each; seed < (part + 1) * programs_each; ++seed) {
+    const test::RandomProgram program(seed, device);
+    SCOPED_TRACE(program.describe());
+    Executor executor([&](const Inputs&) { return program.run(); }, {},
+                      {.device = device, .order_seed = seed, .check = false});
+    const std::vector<at::Tensor> fused = executor.replay().outputs();
+    const std::vector<at::Tensor> unfused = program.run();
+    const std::vector<at::Tensor> exact = program.run(true);
+    ASSERT_EQ(fused.size(), exact.size());
+    for (size_t i = 0; i < fused.size(); ++i) {
+      EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon())) << "result " << i;
+    }
+  }
+}
+
+TEST(GpuFusedPrograms, ReachPastTwoToThe31Elements) {
+  REQUIRE_GPU();
+  constexpr int64_t columns = 1031;
+  constexpr int64_t rows = (int64_t{1} << 31) / columns + 999;
+  const at::Tensor big = at::randint(-3, 4, {rows, columns}, at::dtype(at::kBFloat16).device(at::kCUDA));
+  const at::Tensor shift = at::randint(-3, 4, {columns}, big.options());
+  const auto step = [&](const Inputs&) {  // whole numbers, so that any order of sums is exact
+    const at::Tensor value = (big + shift).relu() - 1;
+    return std::vector{value, value.sum(1, false, at::kFloat), value.sum(0, false, at::kFloat)};
+  };
+  Executor executor(step, {}, {.device = big.device(), .check = false});
+  EXPECT_LE(executor.plan().program.nodes.size(), 2);
+  const std::vector<at::Tensor> fused = executor.replay().outputs();
+  const std::vector<at::Tensor> unfused = step({});
+  for (size_t i = 0; i < fused.size(); ++i) EXPECT_TRUE(fused[i].equal(unfused[i])) << i;
+}
+
+}  // namespace
+}  // namespace stepgraph

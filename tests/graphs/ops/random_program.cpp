@@ -1,0 +1,196 @@
+#include "stepgraph/tests/graphs/ops/random_program.h"
+
+#include <random>
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/autograd.h>
+
+namespace stepgraph::test {
+namespace {
+
+using at::Tensor;
+
+constexpr int64_t ignored_label = -100;
+constexpr int64_t most_multiplied = 1100;
+
+// `a` and `b` are rows × columns, like every result, and `c` has b's values in a's type.
+struct Operands {
+  Tensor a;
+  Tensor b;
+  Tensor c;
+  Tensor scale;  // an element for each column, in a's type
+  Tensor shift;
+  Tensor labels;  // a column for each row
+  at::ScalarType type = at::kFloat;
+
+  int64_t rows() const { return a.size(0); }
+  int64_t columns() const { return a.size(1); }
+  bool can_multiply() const { return std::max(rows(), columns()) <= most_multiplied; }
+};
+
+struct Call {
+  std::string_view name;
+  Tensor (*make)(const Operands&);
+};
+
+using X = const Operands&;
+
+Tensor class_loss(X x, at::Reduction::Reduction reduction) {
+  if (x.a.numel() == 0) return x.a;
+  const Tensor loss = at::cross_entropy_loss(x.a, x.labels, {}, reduction, ignored_label);
+  return x.b + loss.view({-1, 1}) / (reduction == at::Reduction::Sum ? x.rows() : 1);
+}
+
+Tensor batch_norm(X x) {
+  if (x.rows() < 8 || x.columns() == 0) return x.a;
+  const Tensor wide = x.a.to(at::promote_types(x.a.scalar_type(), at::kFloat));
+  return at::batch_norm(wide, x.scale.to(wide.dtype()), x.shift.to(wide.dtype()), {}, {}, true, 0.1,
+                        1e-2, true);
+}
+
+Tensor products(X x) {
+  if (!x.can_multiply() || x.a.numel() == 0) return x.a;
+  const Tensor square = at::mm(x.a.t(), x.c / x.rows());
+  return at::addmm(x.shift, x.c / std::sqrt(x.columns()), square).relu();
+}
+
+Tensor rotation(X x) {
+  const int64_t cut = x.columns() / 3;
+  return at::cat({x.a.slice(1, cut), x.c.slice(1, 0, cut).neg()}, 1);
+}
+
+Tensor partial_write(X x) {
+  Tensor result = x.a.clone();
+  result.slice(1, 0, x.columns(), 2).mul_(3);
+  return result;
+}
+
+const auto calls = std::to_array<Call>({
+    {"add", [](X x) { return at::add(x.a, x.b, 0.5); }},
+    {"sub", [](X x) { return 1 - (x.a - x.shift); }},
+    {"mul", [](X x) { return x.a * x.b.tanh(); }},
+    {"div", [](X x) { return x.a / (x.b.pow(2) + 1); }},
+    {"cast", [](X x) { return x.a.to(x.type); }},
+    {"relu", [](X x) { return (x.a * x.scale).relu_(); }},
+    {"leaky_relu", [](X x) { return at::leaky_relu(x.a, 0.25); }},
+    {"hardtanh", [](X x) { return at::hardtanh(x.a * 0.3); }},
+    {"gelu", [](X x) { return at::gelu(x.a) - at::gelu(x.b, "tanh"); }},
+    {"gates", [](X x) { return at::silu(x.a) * x.b.sigmoid(); }},
+    {"logs", [](X x) { return (x.a.sin().exp() + x.b.cos().abs().log1p()).rsqrt(); }},
+    {"where", [](X x) { return at::where(x.labels.unsqueeze(1) > 1, x.a, x.b); }},
+    {"masked_fill", [](X x) { return x.a.masked_fill(x.labels.unsqueeze(1).eq(0), 2); }},
+    {"addcmul", [](X x) { return x.a.clone().addcmul_(x.b.erf(), x.scale, -0.5); }},
+    {"transpose", [](X x) { return (x.a.t().contiguous() * 2).t() + x.b; }},
+    {"reshape", [](X x) { return x.a.t().reshape(x.a.sizes()) + x.shift; }},
+    {"rotation", rotation},
+    {"stack", [](X x) { return at::stack({x.a, x.c}, 1).select(1, 1) - at::stack({x.a, x.c}).mean(0); }},
+    {"part", partial_write},
+    {"row_mean", [](X x) { return x.b * (x.a.pow(2).mean(1, true) + 1).rsqrt(); }},
+    {"column_mean", [](X x) { return x.b - x.a.mean(0); }},
+    {"sum", [](X x) { return x.b + (x.a / std::max<int64_t>(x.a.numel(), 1)).sum(); }},
+    {"softmax", [](X x) { return x.a.softmax(1) + x.b.log_softmax(1) / 8; }},
+    {"softmax_down", [](X x) { return x.a.softmax(0); }},
+    {"layer_norm", [](X x) { return at::layer_norm(x.a + x.c, {x.columns()}, x.scale, x.shift, 1e-2); }},
+    {"rms_norm", [](X x) { return at::rms_norm(x.a, {x.columns()}, x.scale, 1e-2); }},
+    {"batch_norm", batch_norm},
+    {"mean_class_loss", [](X x) { return class_loss(x, at::Reduction::Mean); }},
+    {"sum_class_loss", [](X x) { return class_loss(x, at::Reduction::Sum); }},
+    {"each_class_loss", [](X x) { return class_loss(x, at::Reduction::None); }},
+    {"squared_error", [](X x) { return x.b + at::mse_loss(x.a.tanh(), x.c.tanh()); }},
+    {"binary_loss",
+     [](X x) { return x.b + at::binary_cross_entropy_with_logits(x.a, x.c.detach().sigmoid()); }},
+    {"embedding", [](X x) { return at::embedding(x.a, x.labels.abs() % std::max<int64_t>(x.rows(), 1)); }},
+    {"products", products},
+    {"thin_product",
+     [](X x) { return x.b + at::mm(x.a, x.scale.unsqueeze(1) / std::sqrt(x.columns() + 1)); }},
+});
+
+template <typename Items>
+auto one_of(const Items& items, std::mt19937_64& random) {
+  return items[random() % items.size()];
+}
+
+// The same values, aligned or not, transposed, or with gaps.
+Tensor laid_out(const Tensor& values, std::mt19937_64& random) {
+  const int64_t rows = values.size(0);
+  const int64_t columns = values.size(1);
+  const std::array layouts{
+      values.new_empty({rows, columns}),
+      values.new_empty({rows, columns}),
+      values.new_empty({rows * columns + 1}).slice(0, 1).view({rows, columns}),
+      values.new_empty({columns, rows}).t(),
+      values.new_empty({rows, columns + 8}).slice(1, 0, columns),
+      values.new_empty({rows, 2 * columns}).slice(1, 0, 2 * columns, 2),
+  };
+  return one_of(layouts, random).copy_(values);
+}
+
+}  // namespace
+
+RandomProgram::RandomProgram(uint64_t seed, c10::Device device) : seed_(seed) {
+  constexpr std::array<int64_t, 16> sizes{0,  1,   2,   3,   7,   8,    24,   33,
+                                          64, 100, 257, 384, 771, 1024, 4099, 20011};
+  std::mt19937_64 random(seed);
+  const int64_t rows = one_of(sizes, random);
+  int64_t columns = one_of(sizes, random);
+  while (rows * columns > (device.is_cuda() ? 4'000'000 : 100'000)) columns = one_of(sizes, random);
+  types_ = one_of(std::array<std::vector<at::ScalarType>, 6>{{{at::kFloat},
+                                                              {at::kFloat},
+                                                              {at::kFloat, at::kDouble},
+                                                              {at::kFloat, at::kBFloat16},
+                                                              {at::kFloat, at::kHalf},
+                                                              {at::kBFloat16}}},
+                  random);
+  const at::Generator generator = at::detail::createCPUGenerator(seed);
+  const bool special = random() % 6 == 0;
+  for (const int64_t height : {rows, rows, rows, int64_t{1}, int64_t{1}}) {
+    const Tensor values = at::randn({height, columns}, generator);
+    if (special && values.numel() > 0 && leaves_.size() < 2) {
+      values.view(-1)[static_cast<int64_t>(random() % values.numel())] =
+          one_of(std::array{NAN, INFINITY, -INFINITY}, random);
+    }
+    leaves_.push_back(laid_out(values.to(device, one_of(types_, random)), random));
+  }
+  labels_ = at::randint(std::max<int64_t>(columns, 1), {rows}, generator, at::kLong);
+  labels_ = labels_.masked_fill(at::rand({rows}, generator) < 0.2, ignored_label).to(device);
+  weights_ = at::randn({rows, columns}, generator).to(device, at::kBFloat16);
+  calls_.resize(2 + random() % 6);
+  for (size_t& call : calls_) call = random() % calls.size();
+}
+
+std::vector<Tensor> RandomProgram::run(bool exact) const {
+  std::mt19937_64 random(seed_ + 1);
+  std::vector<Tensor> leaves = leaves_;
+  for (Tensor& leaf : leaves) leaf = (exact ? leaf.to(at::kDouble) : leaf).detach().requires_grad_();
+  std::vector<Tensor> values(leaves.begin(), leaves.begin() + 3);
+  for (const size_t call : calls_) {
+    const Tensor a = random() % 4 == 0 ? one_of(values, random) : values.back();
+    const Tensor b = one_of(values, random);
+    const at::ScalarType type = one_of(types_, random);
+    values.push_back(calls.at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
+                                          leaves[4][0].to(a.dtype()), labels_,
+                                          exact ? at::kDouble : type}));
+  }
+  std::vector<Tensor> results{values.back().detach(), one_of(values, random).detach()};
+  for (const Tensor& gradient :
+       torch::autograd::grad({values.back()}, leaves, {weights_.to(values.back().dtype())}, false,
+                             false, /*allow_unused=*/true)) {
+    if (gradient.defined()) results.push_back(gradient);
+  }
+  return results;
+}
+
+double RandomProgram::epsilon() const {
+  if (types_.back() == at::kBFloat16) return 0x1p-8;
+  return types_.back() == at::kHalf ? 0x1p-11 : 0x1p-24;
+}
+
+std::string RandomProgram::describe() const {
+  std::string text = fmt::format("seed {}, {} x {}:", seed_, weights_.size(0), weights_.size(1));
+  for (const size_t call : calls_) text += fmt::format(" {}", calls.at(call).name);
+  return text;
+}
+
+}  // namespace stepgraph::test
