@@ -1,6 +1,7 @@
 #include "stepgraph/executor/compile.h"
 #include "stepgraph/tests/graphs/ops/random_program.h"
 #include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/graphs/ops/generated_kernels.h"
 #include "stepgraph/tests/support/tensors.h"
 
 namespace stepgraph {
@@ -9,15 +10,15 @@ namespace {
 using test::number;
 
 // It is finite where unfused calls are, and at most twice as far from float64, give or take a few
-// roundings: few elements may lie close to float64's by luck.
+// roundings of each of the program's `terms`: few elements may lie close to float64's by luck.
 testing::AssertionResult is_as_good(const at::Tensor& fused, const at::Tensor& unfused,
-                                    const at::Tensor& exact, double epsilon) {
+                                    const at::Tensor& exact, double epsilon, int64_t terms) {
   if (fused.dtype() != unfused.dtype() || !fused.isfinite().equal(unfused.isfinite())) {
     return testing::AssertionFailure() << "it has another type, or is finite elsewhere";
   }
   const at::Tensor finite = unfused.isfinite() & exact.isfinite();
   const auto size = [&](const at::Tensor& tensor) { return number(at::where(finite, tensor, 0).norm()); };
-  const double roundings = 8 * epsilon * std::max(size(exact), std::sqrt(exact.numel()));
+  const double roundings = 8 * epsilon * std::max(size(exact), std::sqrt(terms));
   const double error = size(fused.to(at::kDouble) - exact);
   const double bound = 2 * size(unfused.to(at::kDouble) - exact) + roundings;
   if (error <= bound) return testing::AssertionSuccess();
@@ -51,8 +52,16 @@ TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
     const std::vector<at::Tensor> exact = program.run(true);
     ASSERT_EQ(fused.size(), exact.size());
     for (size_t i = 0; i < fused.size(); ++i) {
-      EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon())) << "result " << i;
+      EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon(), exact[0].numel())) << "result " << i;
     }
+  }
+}
+
+TEST(GeneratedKernels, OfRandomProgramsCompileWithoutADevice) {
+  for (int seed = 0; seed < 24; ++seed) {
+    const test::RandomProgram program(seed, c10::kCPU);
+    const Executor executor([&](const Inputs&) { return program.run(); }, {}, {.check = false});
+    EXPECT_TRUE(test::kernels_compile(executor.plan().program, seed % 2 == 0 ? 80 : 90)) << program.describe();
   }
 }
 
