@@ -90,7 +90,7 @@ void Kernel::launch_with(Grid grid, cudaStream_t stream, void** parameters) cons
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream,
                                   .attrs = &early,
-                                  .numAttrs = grid.early && can_start_early_ && !getenv("NOPDL") ? 1U : 0U};
+                                  .numAttrs = grid.early && can_start_early_ ? 1U : 0U};
   check_cuda(cudaLaunchKernelExC(&config, kernel_, parameters), "launching a kernel");
 }
 

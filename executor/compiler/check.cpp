@@ -1,5 +1,6 @@
 #include "stepgraph/executor/compiler/check.h"
 
+#include <span>
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -12,6 +13,7 @@
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
+#include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
@@ -91,6 +93,14 @@ Distance distance(const at::Tensor& actual, const at::Tensor& expected, const at
           squares((origin.defined() ? b - real(origin) : b).nan_to_num(0, 0, 0))};
 }
 
+// Moves each value by about as much as another order of additions would.
+void nudge(const at::Tensor& tensor) {
+  static const std::map<at::ScalarType, double> shares{
+      {at::kDouble, 0x1p-49}, {at::kFloat, 0x1p-20}, {at::kHalf, 0x1.8p-11}, {at::kBFloat16, 0x1.8p-9}};
+  const auto share = shares.find(tensor.scalar_type());
+  if (share != shares.end()) tensor.add_(tensor.abs().nan_to_num_(0, 0), share->second);
+}
+
 class Checker {
  public:
   Checker(StepContext& context, Variant& variant, std::vector<at::Tensor> inputs,
@@ -118,9 +128,9 @@ class Checker {
       while (report.steps < steps && !report.failure) {
         Outcome expected = eager(start);
         std::vector<Comparison> comparisons = compare(replay(start), expected, start);
-        if (!std::ranges::all_of(comparisons, &Comparison::passed) &&
-            variant_.collectives.shared().empty()) {
-          allow_for_noise(comparisons, compare(eager(start), expected, start));
+        if (any_rank(!std::ranges::all_of(comparisons, &Comparison::passed),
+                     variant_.collectives.shared())) {
+          allow_for_noise(comparisons, compare(eager(start, true), expected, start));
         }
         report.add_step(std::move(comparisons));
         start = std::move(expected);
@@ -192,8 +202,14 @@ class Checker {
     context_.gates.copy_(gates_);
   }
 
-  Outcome eager(const Outcome& start) const {
+  Outcome eager(const Outcome& start, bool nudged = false) const {
     const std::vector<at::Tensor> inputs = go_back_to(start);
+    if (nudged) {
+      std::ranges::for_each(inputs, nudge);
+      for (const Item& item : std::span(items_).first(state_count_)) {
+        if (item.kind == Kind::updates || item.kind == Kind::state) nudge(item.tensor);
+      }
+    }
     StepRuns runs(context_, variant_);
     const std::vector<at::Tensor> outputs = runs.run(inputs);
     const std::vector<View>& views = variant_.recorded.program.outputs;
@@ -261,7 +277,8 @@ class Checker {
     return all;
   }
 
-  // Where eager does not repeat itself, a replay cannot be held to it.
+  // Where eager itself gives another result from nudged values, a replay cannot be held to it. Deep
+  // networks with batch norm do, in 16 bits, and so do sums that cancel.
   static void allow_for_noise(std::vector<Comparison>& comparisons,
                               const std::vector<Comparison>& noise) {
     constexpr double margin = 4;

@@ -79,7 +79,7 @@ double product_rate(c10::Device device, DType type, bool tf32) {
 Profile profile(const std::filesystem::path& file, const JobOptions& options) {
   JobOptions stamped = options;
   stamped.overrides.emplace_back("streams.topology=serial");
-  stamped.passes.extra.push_back({"stamps", add_stamps});
+  stamped.passes.after_fusion.push_back({"stamps", add_stamps});
   Executor executor = Executor::from_yaml(file, stamped);
   const c10::Device device = executor.device();
   const c10::DeviceGuard on_device(device);

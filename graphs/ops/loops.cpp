@@ -10,14 +10,11 @@
 namespace stepgraph::loops {
 namespace {
 
-// Each tensor counts as a buffer of its own, which starts at the multiple of 16 bytes before it.
+// Each tensor counts as a buffer of its own.
 std::vector<View> take_views(at::TensorList tensors, std::vector<at::Tensor>& operands) {
   std::vector<View> views;
   for (const at::Tensor& tensor : tensors) {
-    const auto misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16;
-    views.push_back({static_cast<int>(operands.size()), to_dtype(tensor.scalar_type()),
-                     tensor.sizes().vec(), tensor.strides().vec(),
-                     static_cast<int64_t>(misalignment / tensor.itemsize())});
+    views.emplace_back(aligned_view(tensor)).buffer = static_cast<int>(operands.size());
     operands.push_back(tensor);
   }
   return views;

@@ -1,6 +1,6 @@
-// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms on
-// its operands. The choice is kept for the process, and on disk.
-#include "stepgraph/kernels/matmul.h"
+// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms and
+// stepgraph's own kernels on its operands. The choice is kept for the process, and on disk.
+#include "stepgraph/graphs/ops/matmul.h"
 
 #include <cstring>
 #include <limits>
@@ -8,17 +8,21 @@
 
 #include <ATen/ATen.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <fmt/format.h>
 #include <torch/library.h>
 
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/kernels/disk_cache.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/cuda.h"
+#include "stepgraph/kernels/small_matmul.h"
+#include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/support/environment.h"
 
 namespace stepgraph {
 namespace {
 
+constexpr int choice_version = 1;  // raise it with a change to Choice or to the candidates
 constexpr int most_candidates = 12;
 constexpr double worthwhile = 0.98;  // a later candidate has to win by more than noise
 
@@ -34,34 +38,41 @@ struct Choice {
   MatmulAlgorithm algorithm;
   bool found = false;  // otherwise ATen multiplies
   bool relu = false;   // in the epilogue
+  MatmulTile tile;     // with rows, in place of the algorithm
 };
 
-int alignment_of(const at::Tensor& tensor) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) | 16;
-  return 1 << std::countr_zero(address);
+// Buffers start at multiples of 16 bytes.
+int alignment_of(const View& view) {
+  return 1 << std::countr_zero(static_cast<uint64_t>(view.offset * size_of(view.dtype)) | 16);
 }
 
-MatrixLayout layout_of(const at::Tensor& matrix) {
-  const bool by_rows = matrix.stride(-1) == 1 && matrix.stride(-2) >= matrix.size(-1);
-  return {by_rows, matrix.stride(by_rows ? -2 : -1), matrix.dim() == 3 ? matrix.stride(0) : 0,
+MatrixLayout layout_of(const View& matrix) {
+  const size_t rows = matrix.sizes.size() - 2;
+  const bool by_rows = matrix.strides.back() == 1 && matrix.strides[rows] >= matrix.sizes.back();
+  return {by_rows, matrix.strides[by_rows ? rows : rows + 1], rows == 1 ? matrix.strides[0] : 0,
           alignment_of(matrix)};
 }
 
-MatmulShape shape_of(const Product& product, bool relu) {
-  const auto& [out, left, right, bias, wants_relu] = product;
-  return {.element = out.scalar_type() == at::kFloat  ? Element::f32
-                     : out.scalar_type() == at::kHalf ? Element::f16
-                                                      : Element::bf16,
-          .tf32 = out.scalar_type() == at::kFloat && current_math_mode().tf32_matmul,
-          .batch = out.dim() == 3 ? out.size(0) : 1,
-          .rows = out.size(-2),
-          .columns = out.size(-1),
-          .depth = left.size(-1),
+MatmulShape shape_of(const View& out, const View& left, const View& right, const View* bias,
+                     bool relu, const MathMode& math) {
+  const Element narrow = out.dtype == DType::f16 ? Element::f16 : Element::bf16;
+  return {.element = out.dtype == DType::f32 ? Element::f32 : narrow,
+          .tf32 = out.dtype == DType::f32 && math.tf32_matmul,
+          .batch = out.sizes.size() == 3 ? out.sizes[0] : 1,
+          .rows = out.sizes[out.sizes.size() - 2],
+          .columns = out.sizes.back(),
+          .depth = left.sizes.back(),
           .out = layout_of(out),
           .left = layout_of(left),
           .right = layout_of(right),
-          .bias_alignment = bias.defined() ? alignment_of(bias) : 0,
+          .bias_alignment = bias != nullptr ? alignment_of(*bias) : 0,
           .relu = relu};
+}
+
+MatmulShape shape_of(const Product& product, bool relu) {
+  const View bias = product.bias.defined() ? aligned_view(product.bias) : View();
+  return shape_of(aligned_view(product.out), aligned_view(product.left), aligned_view(product.right),
+                  product.bias.defined() ? &bias : nullptr, relu, current_math_mode());
 }
 
 at::Tensor workspace_for(const MatmulAlgorithm& algorithm, const Product& product) {
@@ -73,10 +84,19 @@ MatmulOperands operands_of(const Product& product, const at::Tensor& workspace) 
           product.bias.defined() ? product.bias.const_data_ptr() : nullptr, workspace.data_ptr()};
 }
 
+void launch(const Product& product, const Choice& choice, const at::Tensor& workspace,
+            cudaStream_t stream) {
+  const MatmulShape shape = shape_of(product, choice.relu);
+  const MatmulOperands operands = operands_of(product, workspace);
+  if (choice.tile.rows > 0) {
+    launch_small_matmul(shape, choice.tile, operands, stream);
+  } else {
+    Matmul(shape).launch(choice.algorithm, operands, stream);
+  }
+}
+
 void launch(const Product& product, const Choice& choice) {
-  Matmul(shape_of(product, choice.relu))
-      .launch(choice.algorithm, operands_of(product, workspace_for(choice.algorithm, product)),
-              c10::cuda::getCurrentCUDAStream());
+  launch(product, choice, workspace_for(choice.algorithm, product), c10::cuda::getCurrentCUDAStream());
 }
 
 // An epilogue that turned NaN into 0 would hide a run that has diverged.
@@ -92,18 +112,30 @@ Choice favourite(const Product& product) {
   return all.empty() ? Choice() : Choice{all[0], true};
 }
 
-Choice fastest(const Product& product, bool relu) {
-  const Matmul matmul(shape_of(product, relu));
+std::vector<Choice> candidates(const Product& product) {
+  std::vector<Choice> all;
+  for (const bool relu : {product.relu, false}) {
+    if (!all.empty()) break;
+    for (const MatmulAlgorithm& algorithm : Matmul(shape_of(product, relu)).algorithms(most_candidates)) {
+      const Choice choice{algorithm, true, relu};
+      if (!relu || passes_nan(product, choice)) all.push_back(choice);
+    }
+  }
+  for (const MatmulTile& tile : small_matmul_tiles(shape_of(product, product.relu))) {
+    all.push_back({{}, true, product.relu, tile});
+  }
+  return all;
+}
+
+Choice fastest(const Product& product) {
   Choice best;
   double least = std::numeric_limits<double>::infinity();
-  for (const MatmulAlgorithm& algorithm : matmul.algorithms(most_candidates)) {
-    const Choice choice{algorithm, true, relu};
-    if (relu && !passes_nan(product, choice)) continue;
-    const at::Tensor workspace = workspace_for(algorithm, product);
-    const double time = time_in_graph(
-        [&](cudaStream_t stream) { matmul.launch(algorithm, operands_of(product, workspace), stream); },
-        c10::cuda::getCurrentCUDAStream());
-    if (getenv("TUNE")) fmt::print(stderr, "{} {}\n", shape_of(product, relu).key(), time);
+  for (const Choice& choice : candidates(product)) {
+    const at::Tensor workspace = workspace_for(choice.algorithm, product);
+    const double time =
+        time_in_graph([&](cudaStream_t stream) { launch(product, choice, workspace, stream); },
+                      c10::cuda::getCurrentCUDAStream());
+    if (getenv("TUNE")) fmt::print(stderr, "{} | {}x{}/{} {}\n", shape_of(product, choice.relu).key(), choice.tile.rows, choice.tile.columns, choice.tile.splits, time);
     if (time >= worthwhile * least) continue;
     best = choice;
     least = time;
@@ -113,14 +145,13 @@ Choice fastest(const Product& product, bool relu) {
 
 Choice remembered_or_fastest(const Product& product, const std::string& shape) {
   const DiskCache cache(Environment::read().cache_folder);
-  const std::string key = Matmul::platform() + " " + shape;
+  const std::string key = fmt::format("choice {}, {}, {}", choice_version, Matmul::platform(), shape);
   Choice choice;
   if (const auto entry = cache.find(key); entry && entry->size() == sizeof(choice)) {
     std::memcpy(static_cast<void*>(&choice), entry->data(), sizeof(choice));
     return choice;
   }
-  if (product.relu) choice = fastest(product, true);
-  if (!choice.found) choice = fastest(product, false);
+  choice = fastest(product);
   cache.store(key, std::string(reinterpret_cast<const char*>(&choice), sizeof(choice)));
   return choice;
 }
@@ -152,6 +183,18 @@ void run_matmul(const at::Tensor& out, const at::Tensor& left, const at::Tensor&
 }
 
 }  // namespace
+
+std::vector<KernelSource> matmul_kernels(const Node& call) {
+  using Place = own_calls::Matmul;
+  using own_calls::view_at;
+  const MatmulShape shape =
+      shape_of(view_at(call, Place::out), view_at(call, Place::left), view_at(call, Place::right),
+               call.arguments[Place::bias].get<View>(), *call.arguments[Place::relu].get<bool>(), call.math);
+  std::vector<KernelSource> kernels;
+  if (call.math.deterministic) return kernels;
+  for (const MatmulTile& tile : small_matmul_tiles(shape)) kernels.push_back(small_matmul_kernel(shape, tile));
+  return kernels;
+}
 
 TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
   library.def("matmul_(Tensor(a!) out, Tensor left, Tensor right, Tensor? bias, bool relu) -> ()",

@@ -23,13 +23,14 @@ struct RankInGroup {
 struct PassOptions {
   int64_t bucket_bytes = int64_t{25} << 20;
   std::vector<std::string> disabled;  ///< names of passes to leave out
-  std::vector<Pass> extra;            ///< run after stepgraph's own
+  std::vector<Pass> extra;            ///< run before fusion, where they see ATen calls
   /// The communicators that optimizers are sharded over, by id. The compiler fills it in.
   std::map<int64_t, RankInGroup> sharded;
   /// Fuses nothing across scopes, which a custom topology names. The compiler fills it in.
   bool keep_scopes = false;
   /// As in CompileOptions. The compiler fills it in.
   bool exclusive_weights = false;
+  std::vector<Pass> after_fusion;  ///< run last
 };
 
 /// Runs the passes in order, and the verifier after each.

@@ -31,7 +31,9 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
        [&](Program p) { return cover_reductions(std::move(p), options.bucket_bytes); }},
       {"buckets", [&](Program p) { return form_buckets(std::move(p), options.bucket_bytes); }},
       {"defer-updates", defer_updates},
-      // These come last, so that all ranks order their collectives alike, whatever their shapes.
+  };
+  // These come last, so that all ranks order their collectives alike, whatever their shapes.
+  const std::vector<Pass> fusing{
       {"split-convolutions", split_convolutions},
       {"channels-last", put_channels_last},
       {"matmuls", scoped(form_matmuls)},
@@ -47,7 +49,9 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
       {"batch", scoped(batch_loops)},
       {"early-updates", update_early},
   };
-  passes.insert(passes.end(), options.extra.begin(), options.extra.end());
+  for (const std::vector<Pass>* more : {&options.extra, &fusing, &options.after_fusion}) {
+    passes.insert(passes.end(), more->begin(), more->end());
+  }
   std::vector<std::string> names;
   names.reserve(passes.size());
   for (const Pass& pass : passes) names.push_back(pass.name);

@@ -30,7 +30,11 @@ StateKeeper::StateKeeper(c10::Device device, const std::vector<at::Tensor>& para
 StateKeeper::~StateKeeper() {
   for (auto& [generator, state] : generator_states_) {
     const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+    try {
+      generator.set_state(state);
+    } catch (const c10::Error&) {
+      // Ignore it: only a GPU that has failed refuses, and that error is on its way.
+    }
   }
   for (size_t i = 0; i < accumulators_.size(); ++i) {
     autograd::impl::set_grad_accumulator(leaves_[i].tensor, accumulators_[i]);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <future>
 #include <set>
 
 #include <ATen/ops/empty.h>
@@ -13,6 +12,7 @@
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/loops/kernel.h"
 #include "stepgraph/graphs/program/text.h"
+#include "stepgraph/graphs/ops/matmul.h"
 #include "stepgraph/graphs/torch/capture.h"
 
 namespace stepgraph {
@@ -106,14 +106,13 @@ Survey survey_allocations(const Program& program, const Bindings& bindings) {
 }
 
 void prepare_calls(const Program& program, c10::Device device) {
-  std::future<void> compiling = std::async(std::launch::async, [&] {
-    const c10::DeviceGuard on_device(device);
-    std::vector<KernelSource> sources;
-    for (const Node& node : program.nodes) {
-      if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
-    }
-    Kernel::load_all(sources);
-  });
+  std::vector<KernelSource> sources;
+  for (const Node& node : program.nodes) {
+    if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
+    if (node.op == own_calls::Matmul::op) std::ranges::move(matmul_kernels(node), std::back_inserter(sources));
+  }
+  Kernel::load_all(sources);
+
   // Small numbers in any floating type. A GPU multiplies zeros at less power, and so faster.
   const auto generator = at::cuda::detail::createCUDAGenerator(device.index());
   const auto fill = [&](const at::Tensor& bytes) { bytes.random_(0x30, 0x3f, generator); };
@@ -123,7 +122,6 @@ void prepare_calls(const Program& program, c10::Device device) {
     Program single = alone({.op = node.op, .arguments = node.arguments, .math = node.math}, program);
     if (seen.insert(to_text(single)).second) run_on_scratch(single, device, fill);
   }
-  compiling.get();
 }
 
 void rehearse_collectives(const Program& program, const Bindings& bindings) {

@@ -52,6 +52,12 @@ at::Tensor tensor_on(c10::Storage storage, const View& view) {
   return tensor;
 }
 
+View aligned_view(const at::Tensor& tensor) {
+  const auto misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16;
+  return {0, to_dtype(tensor.scalar_type()), tensor.sizes().vec(), tensor.strides().vec(),
+          static_cast<int64_t>(misalignment / tensor.itemsize())};
+}
+
 std::vector<at::Tensor> make_outputs(const Program& program, c10::Device device) {
   std::vector<at::Tensor> outputs;
   outputs.reserve(program.outputs.size());

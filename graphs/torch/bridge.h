@@ -19,6 +19,9 @@ inline at::ScalarType to_scalar_type(DType dtype) {
 /// The tensor that `view` describes, on `storage`. Autograd knows nothing of it.
 at::Tensor tensor_on(c10::Storage storage, const View& view);
 
+/// A tensor as a view of a buffer that starts at the multiple of 16 bytes before it.
+View aligned_view(const at::Tensor& tensor);
+
 /// New tensors for a program's outputs.
 std::vector<at::Tensor> make_outputs(const Program& program, c10::Device device);
 

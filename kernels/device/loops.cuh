@@ -288,10 +288,24 @@ __device__ void write_column_sums(const T (&sums)[slots][width], T* to, long lon
       if (group < groups) store_vector(sums[k], width, &shared[group][(k * lanes + lane) * width]);
     }
     __syncthreads();
+    constexpr int fan = 8;
+    int left = groups;
+#pragma unroll
+    for (; left > fan; left = (left + fan - 1) / fan) {
+      const int kept = (left + fan - 1) / fan;
+      T* const all = shared[0];
+      for (int i = threadIdx.x; i < kept * columns; i += blockDim.x) {
+        T sum = all[i];
+#pragma unroll
+        for (int k = 1; k < fan; ++k) sum += i / columns + k * kept < left ? all[i + k * kept * columns] : 0;
+        all[i] = sum;
+      }
+      __syncthreads();
+    }
     for (int column = threadIdx.x; column < columns && column < count; column += blockDim.x) {
       T sum = 0;
-#pragma unroll 16
-      for (int other = 0; other < groups; ++other) sum += shared[other][column];
+#pragma unroll
+      for (int other = 0; other < left; ++other) sum += shared[other][column];
       to[column] = sum;
     }
   }

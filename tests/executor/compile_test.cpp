@@ -116,7 +116,7 @@ TEST_P(Compile, NamesBackwardCallsAfterTheirForwardScope) {
     }
     y.sum().backward();
   };
-  const Executor executor = compile(step, {}, {.device = device()});
+  const Executor executor = compile(step, {}, {.device = device(), .passes = {.disabled = {"loops"}}});
   const std::vector<Node>& nodes = executor.plan().program.nodes;
   const auto cosine = std::ranges::find(nodes, "aten::cos", &Node::op);
   ASSERT_NE(cosine, nodes.end());

@@ -8,6 +8,7 @@
 #include "stepgraph/kernels/optimizer.h"
 #include "stepgraph/kernels/transfer.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/kernels/small_matmul.h"
 #include "stepgraph/tests/support/testing.h"
 
 namespace stepgraph {
@@ -24,6 +25,23 @@ TEST(Kernels, AllCompileWithoutADevice) {
       EXPECT_THAT(compile_kernel(source, capability).code, testing::StartsWith("\177ELF"))
           << source.name;
     }
+  }
+}
+
+TEST(Kernels, SmallProductsCompileInEachTypeAndLayout) {
+  std::vector<KernelSource> sources;
+  for (const Element element : {Element::f32, Element::bf16, Element::f16}) {
+    for (const int64_t size : {27, 256}) {
+      for (const bool by_rows : {false, true}) {
+        const MatrixLayout square{by_rows, size};
+        const MatmulShape shape{element, true, 1, size, size, size, {true, size}, square, square, 16, true};
+        for (const MatmulTile& tile : small_matmul_tiles(shape)) sources.push_back(small_matmul_kernel(shape, tile));
+      }
+    }
+  }
+  ASSERT_EQ(sources.size(), 24);
+  for (const KernelImage& image : compile_kernels(sources, 80)) {
+    EXPECT_THAT(image.code, testing::StartsWith("\177ELF"));
   }
 }
 

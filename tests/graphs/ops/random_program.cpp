@@ -56,6 +56,11 @@ Tensor products(X x) {
   return at::addmm(x.shift, x.c / std::sqrt(x.columns()), square).relu();
 }
 
+// ATen's own backward kernel fails on an empty table.
+Tensor lookup(X x) {
+  return x.a.numel() == 0 ? x.a : at::embedding(x.a, x.labels.abs() % x.rows());
+}
+
 Tensor rotation(X x) {
   const int64_t cut = x.columns() / 3;
   return at::cat({x.a.slice(1, cut), x.c.slice(1, 0, cut).neg()}, 1);
@@ -101,7 +106,7 @@ const auto calls = std::to_array<Call>({
     {"squared_error", [](X x) { return x.b + at::mse_loss(x.a.tanh(), x.c.tanh()); }},
     {"binary_loss",
      [](X x) { return x.b + at::binary_cross_entropy_with_logits(x.a, x.c.detach().sigmoid()); }},
-    {"embedding", [](X x) { return at::embedding(x.a, x.labels.abs() % std::max<int64_t>(x.rows(), 1)); }},
+    {"embedding", lookup},
     {"products", products},
     {"thin_product",
      [](X x) { return x.b + at::mm(x.a, x.scale.unsqueeze(1) / std::sqrt(x.columns() + 1)); }},

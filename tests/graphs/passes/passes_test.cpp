@@ -232,7 +232,7 @@ TEST(DeferUpdates, PutsAllUpdatesBehindTheLastCollectiveUnlessItNeedsThem) {
 }
 
 TEST(Passes, AreTurnedOffByNameAndVerified) {
-  const Program dead = parse_program("%0:f32[1] = aten::ones([1])");
+  const Program dead = parse_program("%0:f32[1] = aten::eye(1)");
   EXPECT_TRUE(run_passes(dead, {}).nodes.empty());
   EXPECT_EQ(run_passes(dead, {.disabled = {"dead-code"}}).nodes.size(), 1);
   EXPECT_THAT([&] { run_passes(dead, {.disabled = {"dead-cod"}}); },
