@@ -34,7 +34,7 @@ View channels_last(View view) {
 std::optional<View> moved(const View& view, const View& layout) {
   if (view.dtype != layout.dtype) return std::nullopt;
   std::optional<View> result =
-      view.sizes == layout.sizes && is_plain(view) ? layout : composed(view, layout);
+      view.sizes == layout.sizes && is_plain(view) ? layout : composed(view, coalesced(layout));
   if (!result || result->sizes != view.sizes) return std::nullopt;
   result->written = view.written;
   return result;

@@ -1,0 +1,53 @@
+#include "stepgraph/executor/job/job.h"
+#include "stepgraph/executor/job/profile.h"
+#include "stepgraph/tests/graphs/ops/generated_kernels.h"
+#include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/support/tensors.h"
+
+namespace stepgraph {
+namespace {
+
+using test::repository_file;
+
+struct Workload {
+  std::string name;
+  size_t nodes = 0;
+  std::vector<std::string> overrides;  // to what a CPU can warm up
+};
+
+class Workloads : public testing::TestWithParam<Workload> {};
+
+INSTANTIATE_TEST_SUITE_P(
+    , Workloads,
+    testing::Values(Workload{"mlp", 28}, Workload{"dlrm", 62}, Workload{"resnet18", 178, {"data.batch=2"}},
+                    Workload{"gpt-11m", 183, {"data.batch=2"}},
+                    Workload{"gpt2-124m", 352, {"data.batch=2", "data.random.ids.shape=[136]", "data.random.targets.shape=[136]"}}),
+    [](const auto& run) { return run.param.name.substr(0, run.param.name.find('-')); });
+
+TEST_P(Workloads, HaveTheirNodeCountAndKernelsThatCompile) {
+  const auto& [name, nodes, overrides] = GetParam();
+  const Executor executor = Executor::from_yaml(repository_file("configs/" + name + ".yaml"),
+                                                {.device = c10::kCPU, .overrides = overrides});
+  EXPECT_EQ(executor.plan().program.nodes.size(), nodes);
+  EXPECT_TRUE(test::kernels_compile(executor.plan().program, 90));
+}
+
+DEVICE_SUITE(Profiles);
+
+TEST_P(Profiles, HaveEachCallWithItsBytesAndOperationsAndTheLargestGapFirst) {
+  const Profile result = profile(repository_file("configs/mlp.yaml"), {.device = device()});
+  int64_t calls = 0;
+  for (const ProfileRow& row : result.rows) calls += row.count;
+  EXPECT_EQ(calls, 28);
+  EXPECT_TRUE(std::ranges::is_sorted(result.rows, std::greater(), &ProfileRow::gap_us));
+  const auto layer = std::ranges::find(result.rows, "addmm+relu", &ProfileRow::call);
+  ASSERT_NE(layer, result.rows.end());
+  EXPECT_EQ(layer->count, 4);
+  EXPECT_EQ(layer->operations, 2 * 256 * 256 * 256);
+  EXPECT_EQ(layer->bytes, 4 * (3 * 256 * 256 + 256));
+  EXPECT_GT(layer->us, 0);
+  EXPECT_GE(layer->limit_us, layer->bytes / result.bytes_per_us);
+}
+
+}  // namespace
+}  // namespace stepgraph

@@ -1,0 +1,73 @@
+// The passes that change the optimizer's calls.
+#include "stepgraph/tests/graphs/fusion/rewrites.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace test;
+
+const std::string mixed_step = R"(
+    outside %0 16
+    outside %1 88
+    %2:bf16[4] = aten::_to_copy(%0:f32[4])
+    %3:bf16[4] = aten::cumsum(%2:bf16[4], 0, none)
+    %4:f32[4] = aten::_to_copy(%3:bf16[4])
+    %5:f32[], %6:f64[] = stepgraph::clip_factor([%4:f32[4]], %1:f64[])
+    stepgraph::update_([%0!:f32[4]], [%4:f32[4]], [], %1:f64[1,11], %6:f64[], none, [], [])
+)";
+
+TEST(GradientCasts, GoWhereOnlyTheClippingAndTheUpdateSeeThem) {
+  expect_calls(fold_gradient_casts, lowered(mixed_step), R"calls(
+    stepgraph::loops_([%2!:bf16[4]], [%0:f32[4]], "4 v0=load.f32 store.bf16(v0)")
+    %3:bf16[4] = aten::cumsum(%2:bf16[4], 0, none)
+    %5:f32[], %6:f64[] = stepgraph::clip_factor([%3:bf16[4]], %1:f64[])
+    stepgraph::update_([%0!:f32[4]], [%3:bf16[4]], [], %1:f64[1,11], %6:f64[], none, [], []))calls");
+  expect_no_change(fold_gradient_casts, lowered(mixed_step + "return %4:f32[4]"));
+}
+
+TEST(WeightCasts, MoveIntoTheUpdateUnlessAnotherCallChangesTheWeightOrNeedsTheOldOne) {
+  expect_calls(keep_weight_casts, lowered(mixed_step), R"calls(
+    %3:bf16[4] = aten::cumsum(%2:bf16[4], 0, none)
+    stepgraph::loops_([%4!:f32[4]], [%3:bf16[4]], "4 v0=load.bf16 store.f32(v0)")
+    %5:f32[], %6:f64[] = stepgraph::clip_factor([%4:f32[4]], %1:f64[])
+    stepgraph::update_([%0!:f32[4]], [%4:f32[4]], [], %1:f64[1,11], %6:f64[], none, [],
+        [%2!:bf16[4]]))calls");
+  EXPECT_EQ(keep_weight_casts(lowered(mixed_step)).buffers[2].role, Buffer::Role::outside);
+  expect_no_change(keep_weight_casts, lowered(mixed_step + "aten::relu_(%0!:f32[4])"));
+  expect_no_change(keep_weight_casts, lowered(mixed_step + "%7:bf16[] = aten::max(%2:bf16[4])"));
+}
+
+// The second weight's gradient is ready first, and the first one's needs the second weight.
+Program two_layers(const std::string& factor, const std::string& more = "") {
+  return parse_program(fmt::format(R"(
+    outside %0 4000000
+    outside %1 4000000
+    outside %2 16
+    %3:f32[1000000] = aten::flip(%0:f32[1000000], [0])
+    %4:f32[1000000] = aten::flip(%1:f32[1000000], [0])
+    %5:f32[1000000] = aten::flip(%4:f32[1000000], [0]) {}
+    %6:f64[2,11] = stepgraph::advance_(%2!:i64[2])
+    stepgraph::update_([%0!:f32[1000000], %1!:f32[1000000]], [%5:f32[1000000], %3:f32[1000000]], [], %6:f64[2,11], {}, none, [], []))",
+                                   more, factor));
+}
+
+TEST(EarlyUpdates, FollowTheLastUseOfEachWeight) {
+  expect_calls(update_early, two_layers("none"), R"calls(
+    %3:f32[1000000] = aten::flip(%0:f32[1000000], [0])
+    %4:f32[1000000] = aten::flip(%1:f32[1000000], [0])
+    %6:f64[2,11] = stepgraph::advance_(%2!:i64[2])
+    stepgraph::update_([%1!:f32[1000000]], [%3:f32[1000000]], [], %6:f64[2,11], none, none,
+        [1], [])
+    %5:f32[1000000] = aten::flip(%4:f32[1000000], [0])
+    stepgraph::update_([%0!:f32[1000000]], [%5:f32[1000000]], [], %6:f64[2,11], none, none,
+        [0], []))calls");
+}
+
+TEST(EarlyUpdates, WaitForClippingCollectivesAndAssertions) {
+  expect_no_change(update_early, two_layers("%2:f64[]"));
+  expect_no_change(update_early, two_layers("none", "collective"));
+  expect_no_change(update_early, two_layers("none", "effect"));
+}
+
+}  // namespace
+}  // namespace stepgraph
