@@ -123,9 +123,8 @@ std::vector<KernelImage> compile_kernels(const std::vector<KernelSource>& source
   constexpr size_t most_threads = 16;
   std::vector<KernelImage> images(sources.size());
   std::atomic<size_t> next = 0;
-  std::vector<std::future<void>> workers(
-      std::min(sources.size(),
-               std::clamp<size_t>(std::thread::hardware_concurrency(), 1, most_threads)));
+  std::vector<std::future<void>> workers(std::min(
+      sources.size(), std::clamp<size_t>(std::thread::hardware_concurrency(), 1, most_threads)));
   for (std::future<void>& worker : workers) {
     worker = std::async(std::launch::async, [&] {
       for (size_t i = next++; i < sources.size(); i = next++) {

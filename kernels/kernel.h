@@ -72,7 +72,8 @@ void launch_table(const std::function<KernelSource(int capacity)>& source,
       table.items[table.count] = share.item;
       table.ends[table.count++] = blocks;
     }
-    Kernel::load(source(capacity)).launch({.blocks = blocks, .early = true}, stream, table, parameters...);
+    Kernel::load(source(capacity))
+        .launch({.blocks = blocks, .early = true}, stream, table, parameters...);
     rest = rest.subspan(table.count);
   };
   while (rest.size() > small_table) launch(device::Table<Item, large_table>{});

@@ -65,13 +65,16 @@ Operation make_operation(const MatmulShape& shape) {
       &raw, shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
   Operation operation(raw);
   const auto setter = cublasLtMatmulDescSetAttribute;
-  set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, shape.right.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
-  set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, shape.left.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA,
+      shape.right.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB,
+      shape.left.by_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
   const auto biased = shape.relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS;
   const auto plain = shape.relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT;
   set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, shape.bias_alignment > 0 ? biased : plain);
   // The heuristic looks at nothing of this address but its alignment.
-  set(setter, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<uintptr_t>(shape.bias_alignment));
+  set(setter, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+      static_cast<uintptr_t>(shape.bias_alignment));
   return operation;
 }
 
@@ -96,10 +99,10 @@ struct Matmul::Descriptors {
 
 Matmul::Matmul(const MatmulShape& shape)
     : shape_(shape),
-      descriptors_(std::make_unique<Descriptors>(
-          Descriptors{make_operation(shape), make_layout(shape, shape.out, shape.rows, shape.columns),
-                      make_layout(shape, shape.left, shape.rows, shape.depth),
-                      make_layout(shape, shape.right, shape.depth, shape.columns)})) {}
+      descriptors_(std::make_unique<Descriptors>(Descriptors{
+          make_operation(shape), make_layout(shape, shape.out, shape.rows, shape.columns),
+          make_layout(shape, shape.left, shape.rows, shape.depth),
+          make_layout(shape, shape.right, shape.depth, shape.columns)})) {}
 
 Matmul::~Matmul() = default;
 

@@ -83,7 +83,8 @@ void launch_sum_squares(const std::vector<device::TensorItem>& items, Element el
 
 void launch_finish_norm(const double* sums, int64_t count, const double* limit, float* norm,
                         double* factor, cudaStream_t stream) {
-  Kernel::load(named("finish_norm")).launch({.early = true}, stream, sums, count, limit, norm, factor);
+  Kernel::load(named("finish_norm"))
+      .launch({.early = true}, stream, sums, count, limit, norm, factor);
 }
 
 void launch_scale(const std::vector<device::TensorItem>& items, Element element,

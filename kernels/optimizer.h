@@ -7,8 +7,8 @@
 
 #include "stepgraph/kernels/compiler.h"
 #include "stepgraph/kernels/device/gates.cuh"
-#include "stepgraph/kernels/element.h"
 #include "stepgraph/kernels/device/update_rules.cuh"
+#include "stepgraph/kernels/element.h"
 
 namespace stepgraph {
 

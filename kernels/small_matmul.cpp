@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/support/numbers.h"
+
 namespace stepgraph {
 namespace {
 
@@ -12,10 +14,6 @@ constexpr int64_t enough_warps = 2048;
 constexpr int most_shared_bytes = 48 << 10;
 constexpr int least_block_warps = 4;
 constexpr size_t most_tiles_timed = 2;
-
-int64_t ceil_div(int64_t top, int64_t bottom) {
-  return (top + bottom - 1) / bottom;
-}
 
 int element_bytes(const MatmulShape& shape) {
   return shape.element == Element::f32 ? 4 : 2;
@@ -34,9 +32,11 @@ bool is_aligned(const MatmulShape& shape, const MatrixLayout& matrix) {
   return matrix.alignment == 16 && matrix.leading % unit == 0 && matrix.batch_stride % unit == 0;
 }
 
-std::string side(const MatmulShape& shape, const MatrixLayout& matrix, int64_t outer, bool along_depth) {
-  return fmt::format("Side<{}, {}, {}, {}, {}, {}>", outer, shape.depth, along_depth ? matrix.leading : 1,
-                     along_depth ? 1 : matrix.leading, matrix.batch_stride, is_aligned(shape, matrix));
+std::string side(const MatmulShape& shape, const MatrixLayout& matrix, int64_t outer,
+                 bool along_depth) {
+  return fmt::format("Side<{}, {}, {}, {}, {}, {}>", outer, shape.depth,
+                     along_depth ? matrix.leading : 1, along_depth ? 1 : matrix.leading,
+                     matrix.batch_stride, is_aligned(shape, matrix));
 }
 
 }  // namespace
@@ -51,10 +51,14 @@ std::vector<MatmulTile> small_matmul_tiles(const MatmulShape& shape) {
     const bool largest = tile.columns == 64;
     const bool too_wide = (tile.rows > 16 && tile.rows >= 2 * shape.rows) ||
                           (tile.columns > 16 && tile.columns >= 2 * shape.columns);
-    if (loaded > most_loaded_bytes || too_wide || (count > 2 * enough_warps && !largest && tile.rows == 16)) continue;
-    const auto fitting = static_cast<uint64_t>(most_shared_bytes / (4 * tile.rows * (tile.columns + 4)));
+    if (loaded > most_loaded_bytes || too_wide ||
+        (count > 2 * enough_warps && !largest && tile.rows == 16))
+      continue;
+    const auto fitting =
+        static_cast<uint64_t>(most_shared_bytes / (4 * tile.rows * (tile.columns + 4)));
     const auto wanted = static_cast<uint64_t>(std::max<int64_t>(1, enough_warps / count));
-    tile.splits = static_cast<int>(std::bit_floor(std::min({std::bit_ceil(chunks), fitting, wanted})));
+    tile.splits =
+        static_cast<int>(std::bit_floor(std::min({std::bit_ceil(chunks), fitting, wanted})));
     tiles.push_back(tile);
   }
   // The largest tiles that leave no multiprocessor idle move the least memory.
@@ -86,16 +90,17 @@ small_matmul_kernel(T* out, const T* left, const T* right, const T* bias) {{
 )";
   constexpr std::array types{"float", "double", "BFloat16", "Half"};
   using fmt::arg;
-  return {fmt::format(text, arg("type", types.at(static_cast<size_t>(shape.element))),
-                      arg("threads", 32 * tile.splits * tiles_each_block(tile)),
-                      arg("left", side(shape, shape.left, shape.rows, shape.left.by_rows)),
-                      arg("right", side(shape, shape.right, shape.columns, !shape.right.by_rows)),
-                      arg("batches", shape.batch), arg("rows", tile.rows), arg("columns", tile.columns),
-                      arg("splits", tile.splits), arg("tiles", tiles_each_block(tile)),
-                      arg("biased", shape.bias_alignment > 0), arg("relu", shape.relu),
-                      arg("batch_stride", shape.out.batch_stride), arg("leading", shape.out.leading),
-                      arg("aligned", is_aligned(shape, shape.out))),
-          "small_matmul_kernel"};
+  return {
+      fmt::format(text, arg("type", types.at(static_cast<size_t>(shape.element))),
+                  arg("threads", 32 * tile.splits * tiles_each_block(tile)),
+                  arg("left", side(shape, shape.left, shape.rows, shape.left.by_rows)),
+                  arg("right", side(shape, shape.right, shape.columns, !shape.right.by_rows)),
+                  arg("batches", shape.batch), arg("rows", tile.rows), arg("columns", tile.columns),
+                  arg("splits", tile.splits), arg("tiles", tiles_each_block(tile)),
+                  arg("biased", shape.bias_alignment > 0), arg("relu", shape.relu),
+                  arg("batch_stride", shape.out.batch_stride), arg("leading", shape.out.leading),
+                  arg("aligned", is_aligned(shape, shape.out))),
+      "small_matmul_kernel"};
 }
 
 void launch_small_matmul(const MatmulShape& shape, const MatmulTile& tile,

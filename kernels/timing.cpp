@@ -32,8 +32,10 @@ CudaGraphExec capture(const std::function<void(cudaStream_t)>& launch, int repea
 
 }  // namespace
 
-// The launches are queued together, so that only the first, which does not count, waits for the host.
-double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStream_t stream, int runs) {
+// The launches are queued together, so that only the first, which does not count, waits for the
+// host.
+double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStream_t stream,
+                      int runs) {
   std::vector<CudaEvent> marks;
   for (int i = 0; i <= runs; ++i) {
     launch(stream);
@@ -54,10 +56,13 @@ double time_in_graph(const std::function<void(cudaStream_t)>& launch, cudaStream
   order_streams(after, stream.get());
   const auto time = [&](int repeats, int runs) {
     const CudaGraphExec graph = capture(launch, repeats, stream.get());
-    const auto replay = [&](cudaStream_t on) { check_cuda(cudaGraphLaunch(graph.get(), on), doing); };
+    const auto replay = [&](cudaStream_t on) {
+      check_cuda(cudaGraphLaunch(graph.get(), on), doing);
+    };
     return time_on_stream(replay, stream.get(), runs) / repeats;
   };
-  return time(static_cast<int>(std::clamp<double>(enough_microseconds / time(1, 1), 1, most_repeats)), 3);
+  return time(
+      static_cast<int>(std::clamp<double>(enough_microseconds / time(1, 1), 1, most_repeats)), 3);
 }
 
 }  // namespace stepgraph

@@ -6,7 +6,8 @@
 
 namespace stepgraph {
 
-/// The least of a few GPU times of what `launch` puts on `stream`, in microseconds. It waits for them.
+/// The least of a few GPU times of what `launch` puts on `stream`, in microseconds. It waits for
+/// them.
 double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStream_t stream,
                       int runs = 3);
 

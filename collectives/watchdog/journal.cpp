@@ -11,9 +11,12 @@ constexpr size_t kept_entries = 8;
 
 }  // namespace
 
-Journal::Journal(std::shared_ptr<device::MarkRing> ring, std::shared_ptr<int> abort_flag, std::shared_ptr<Health> health,
-                 bool timing)
-    : ring_(std::move(ring)), abort_flag_(std::move(abort_flag)), health_(std::move(health)), timing_(timing) {}
+Journal::Journal(std::shared_ptr<device::MarkRing> ring, std::shared_ptr<int> abort_flag,
+                 std::shared_ptr<Health> health, bool timing)
+    : ring_(std::move(ring)),
+      abort_flag_(std::move(abort_flag)),
+      health_(std::move(health)),
+      timing_(timing) {}
 
 std::shared_ptr<Site> Journal::add(Site site) {
   const std::scoped_lock lock(mutex_);

@@ -66,7 +66,8 @@ class Journal {
     std::optional<Entry> standing;  ///< the oldest that has begun and not ended
   };
 
-  Journal(std::shared_ptr<device::MarkRing> ring, std::shared_ptr<int> abort_flag, std::shared_ptr<Health> health, bool timing);
+  Journal(std::shared_ptr<device::MarkRing> ring, std::shared_ptr<int> abort_flag,
+          std::shared_ptr<Health> health, bool timing);
 
   const Health& health() const { return *health_; }
   const HookQueue& hook_queue() const { return hook_queue_; }

@@ -78,7 +78,7 @@ Json plan_object(const Plan& plan) {
   for (size_t index = 0; index < program.nodes.size(); ++index) {
     const Node& node = program.nodes[index];
     object["nodes"].push_back({{"op", node.op},
-{"parts", node.parts},
+                               {"parts", node.parts},
                                {"scope", node.scope},
                                {"backward", node.backward},
                                {"stream", schedule.streams[schedule.stream_of[index]].name},

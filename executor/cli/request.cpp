@@ -125,8 +125,10 @@ void add_commands(CLI::App& app, Request& request) {
       ->type_name("NAME[,NAME]");
   bench.add_flag("--simulate-link", request.simulate_link,
                  "On one GPU, take the time that 8 ranks at 300 GB/s and 20 us would");
-  bench.add_flag("--profile", request.profile,
-                 "Time each call, and compare it with the device's limits")->excludes("--only", "--simulate-link");
+  bench
+      .add_flag("--profile", request.profile,
+                "Time each call, and compare it with the device's limits")
+      ->excludes("--only", "--simulate-link");
 
   add_trial_options(add_command(app, request, Command::collectives, "collectives",
                                 "Check and time every collective, eager and captured"),

@@ -1,19 +1,19 @@
 #include "stepgraph/executor/compiler/check.h"
 
-#include <span>
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <map>
 #include <mutex>
+#include <span>
 
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
-#include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
@@ -95,8 +95,10 @@ Distance distance(const at::Tensor& actual, const at::Tensor& expected, const at
 
 // Moves each value by about as much as another order of additions would.
 void nudge(const at::Tensor& tensor) {
-  static const std::map<at::ScalarType, double> shares{
-      {at::kDouble, 0x1p-49}, {at::kFloat, 0x1p-20}, {at::kHalf, 0x1.8p-11}, {at::kBFloat16, 0x1.8p-9}};
+  static const std::map<at::ScalarType, double> shares{{at::kDouble, 0x1p-49},
+                                                       {at::kFloat, 0x1p-20},
+                                                       {at::kHalf, 0x1.8p-11},
+                                                       {at::kBFloat16, 0x1.8p-9}};
   const auto share = shares.find(tensor.scalar_type());
   if (share != shares.end()) tensor.add_(tensor.abs().nan_to_num_(0, 0), share->second);
 }

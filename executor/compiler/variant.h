@@ -8,11 +8,11 @@
 #include "stepgraph/executor/compiler/gradients.h"
 #include "stepgraph/executor/compiler/outside_watch.h"
 #include "stepgraph/executor/compiler/signature.h"
+#include "stepgraph/executor/compiler/weight_copies.h"
 #include "stepgraph/executor/executor.h"
 #include "stepgraph/executor/optim/update_log.h"
 #include "stepgraph/graphs/record/as_is.h"
 #include "stepgraph/graphs/run/arena.h"
-#include "stepgraph/executor/compiler/weight_copies.h"
 #include "stepgraph/graphs/run/runner.h"
 
 namespace stepgraph {

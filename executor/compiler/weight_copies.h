@@ -20,7 +20,8 @@ class WeightCopies {
   WeightCopies(const Program& program, Bindings& bindings,
                const std::vector<std::shared_ptr<AdoptedOptimizer>>& optimizers);
 
-  /// Makes the copies again, on the current stream, unless a replay was the last to change a weight.
+  /// Makes the copies again, on the current stream, unless a replay was the last to change a
+  /// weight.
   void before_replay() const;
   void after_replay() { version_ = current_version(); }
   /// For a change to the weights that moves no version counter.

@@ -236,7 +236,7 @@ CompileOptions Job::compile_options() const {
                          .passes = passes_,
                          .measure_when_out_of_memory = true,
                          .check = false,
- .exclusive_weights = true};
+                         .exclusive_weights = true};
   if (optimizer_) options.optimizers = {optimizer_.get()};
   for (const NamedTensor& entry : model_->state_dict()) options.replicated.push_back(entry.tensor);
   options.passes.bucket_bytes = static_cast<int64_t>(file_.collectives.bucket_mb * (1 << 20));

@@ -23,7 +23,8 @@ constexpr int replays = 9;
 // The readings become the last output.
 Program add_stamps(Program program) {
   const int64_t count = std::ssize(program.nodes) + 2;
-  const View clocks = contiguous_view(static_cast<int>(program.buffers.size()), DType::i64, {count});
+  const View clocks =
+      contiguous_view(static_cast<int>(program.buffers.size()), DType::i64, {count});
   program.buffers.push_back({.bytes = clocks.bytes()});
   program.outputs.push_back(clocks);
   std::vector<Node> calls = std::exchange(program.nodes, {});

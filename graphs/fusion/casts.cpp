@@ -43,10 +43,12 @@ Program finish(Draft draft, Edits edits) {
 bool takes_only_as_gradient(const Entry& reader, const View& wide) {
   const std::optional<size_t> place = place_of_gradients(reader.node);
   if (!place) return false;
-  const auto fitting = std::ranges::count_if(list_at(reader.node, *place), [&](const Argument& item) {
-    const View& view = *item.get<View>();
-    return view.buffer == wide.buffer && view.dtype == wide.dtype && view.extent() <= wide.extent();
-  });
+  const auto fitting =
+      std::ranges::count_if(list_at(reader.node, *place), [&](const Argument& item) {
+        const View& view = *item.get<View>();
+        return view.buffer == wide.buffer && view.dtype == wide.dtype &&
+               view.extent() <= wide.extent();
+      });
   return fitting == std::ranges::count(reader.touches, wide.buffer,
                                        [](const Touch& touch) { return touch.view.buffer; });
 }
@@ -73,14 +75,15 @@ Program fold_gradient_casts(Program program) {
   Edits edits;
   for (int entry = 0; entry < draft.size(); ++entry) {
     const std::optional<Copy> copy = as_copy(draft[entry]);
-    if (!copy || !is_narrow(copy->from) || !is_one_run(copy->from) || copy->to.dtype != DType::f32 ||
-        !is_plain(copy->to) || !draft.is_private(copy->to.buffer) ||
+    if (!copy || !is_narrow(copy->from) || !is_one_run(copy->from) ||
+        copy->to.dtype != DType::f32 || !is_plain(copy->to) || !draft.is_private(copy->to.buffer) ||
         !draft.conflicts({copy->from}, entry, draft.size()).empty()) {
       continue;
     }
     std::set<int> readers = draft.users(copy->to.buffer);
     readers.erase(entry);
-    if (!std::ranges::all_of(readers, [&](int i) { return takes_only_as_gradient(draft[i], copy->to); })) {
+    if (!std::ranges::all_of(readers,
+                             [&](int i) { return takes_only_as_gradient(draft[i], copy->to); })) {
       continue;
     }
     for (const int reader : readers) {
@@ -103,11 +106,13 @@ Program keep_weight_casts(Program program) {
     const std::optional<Copy> copy = as_copy(draft[entry]);
     if (!copy || copy->from.dtype != DType::f32 || !is_narrow(copy->to) || !is_one_run(copy->to) ||
         draft.buffer(copy->from.buffer).role != Buffer::Role::outside ||
-        !draft.is_private(copy->to.buffer) || draft.conflicts({copy->to}, -1, draft.size()).size() > 1) {
+        !draft.is_private(copy->to.buffer) ||
+        draft.conflicts({copy->to}, -1, draft.size()).size() > 1) {
       continue;
     }
     const auto found = update_of(draft, entry, copy->from);
-    if (!found || !draft.conflicts({copy->to, true}, found->first - 1, draft.size()).empty()) continue;
+    if (!found || !draft.conflicts({copy->to, true}, found->first - 1, draft.size()).empty())
+      continue;
     const auto [update, place] = *found;
     Node& node = edited(edits, draft, update);
     auto& copies = std::get<Argument::List>(node.arguments[Update::copies].value);

@@ -14,7 +14,8 @@ using own_calls::Update;
 
 constexpr int64_t most_parts = 16;
 constexpr int64_t least_part_bytes = 1 << 20;
-constexpr int64_t least_split_bytes = 4 << 20;  // a smaller update takes little more than its launch
+constexpr int64_t least_split_bytes = 4
+                                      << 20;  // a smaller update takes little more than its launch
 
 // The update of some of the parameters.
 Node part_of(const Node& update, const std::vector<size_t>& chosen) {
@@ -22,7 +23,8 @@ Node part_of(const Node& update, const std::vector<size_t>& chosen) {
   part.arguments.resize(update.arguments.size());
   part.arguments[Update::coefficients] = update.arguments[Update::coefficients];
   const size_t count = list_at(update, Update::parameters).size();
-  for (const size_t place : {Update::parameters, Update::gradients, Update::moments, Update::copies}) {
+  for (const size_t place :
+       {Update::parameters, Update::gradients, Update::moments, Update::copies}) {
     const Argument::List& all = list_at(update, place);
     const size_t each = all.size() / count;
     Argument::List some;
@@ -41,7 +43,8 @@ Node part_of(const Node& update, const std::vector<size_t>& chosen) {
 int ready_after(const Draft& draft, const Node& node, int entry, int but) {
   int ready = -1;
   for_each_view(node.arguments, [&](const View& view) {
-    if (view.buffer != but) ready = std::max(ready, draft.last_conflict({view, view.written}, entry));
+    if (view.buffer != but)
+      ready = std::max(ready, draft.last_conflict({view, view.written}, entry));
   });
   return ready;
 }
@@ -53,14 +56,16 @@ bool split(const Draft& draft, int entry, int floor, Insertions& insertions) {
   const Node update = draft[entry].node;
   const int coefficients = own_calls::view_at(update, Update::coefficients).buffer;
   const int advance = *draft.users(coefficients).begin();
-  if (draft.users(coefficients).size() != 2 || draft[advance].node.op != own_calls::advance_op) return false;
+  if (draft.users(coefficients).size() != 2 || draft[advance].node.op != own_calls::advance_op)
+    return false;
   floor = std::max({floor, 0, ready_after(draft, draft[advance].node, advance, -1)});
 
   const Argument::List& parameters = list_at(update, Update::parameters);
   std::multimap<int, size_t> by_readiness;
   int64_t total = 0;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    by_readiness.emplace(std::max(floor, ready_after(draft, part_of(update, {i}), entry, coefficients)), i);
+    by_readiness.emplace(
+        std::max(floor, ready_after(draft, part_of(update, {i}), entry, coefficients)), i);
     total += parameters[i].get<View>()->bytes();
   }
   std::vector<std::pair<int, std::vector<size_t>>> parts(1);
@@ -93,7 +98,8 @@ Program update_early(Program program) {
     const Node& node = draft[entry].node;
     if (node.effect != Effect::none || node.fence) floor = entry;
     if (node.op != Update::op || node.arguments[Update::factor].get<View>() != nullptr ||
-        node.arguments[Update::gates].get<View>() != nullptr || !list_at(node, Update::rows).empty()) {
+        node.arguments[Update::gates].get<View>() != nullptr ||
+        !list_at(node, Update::rows).empty()) {
       continue;
     }
     if (split(draft, entry, floor, insertions)) {

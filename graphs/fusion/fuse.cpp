@@ -47,8 +47,8 @@ Loop along_rows(Loop loop, const Loop& other) {
 }
 
 std::optional<Loop> merged(const Loop& first, const Loop& later) {
-  const bool by_row =
-      later.columns == 0 && first.reduces_rows() && later.elements * first.columns == first.elements;
+  const bool by_row = later.columns == 0 && first.reduces_rows() &&
+                      later.elements * first.columns == first.elements;
   if ((first.elements != later.elements && !by_row) ||
       (first.columns != 0 && later.columns != 0 && first.columns != later.columns)) {
     return std::nullopt;
@@ -68,8 +68,9 @@ std::optional<Loop> merged(const Loop& first, const Loop& later) {
   // Any other look at the first one's results would see memory as it was before.
   second.for_each_access([&](const Instruction& access) {
     for (const Instruction& effect : first.effects) {
-      stale |= has_view(effect.op) && may_overlap(effect.view, access.view) &&
-               (effect.op != Op::store || !is_element_access(access.op) || effect.view != access.view);
+      stale |=
+          has_view(effect.op) && may_overlap(effect.view, access.view) &&
+          (effect.op != Op::store || !is_element_access(access.op) || effect.view != access.view);
     }
   });
   if (stale) return std::nullopt;
@@ -97,7 +98,8 @@ bool is_small_enough(const Loop& loop) {
 
 class Fuser {
  public:
-  Fuser(Program program, bool keep_scopes) : draft_(std::move(program)), keep_scopes_(keep_scopes) {}
+  Fuser(Program program, bool keep_scopes)
+      : draft_(std::move(program)), keep_scopes_(keep_scopes) {}
 
   Program run() && {
     for (int entry = 0; entry < draft_.size(); ++entry) {
@@ -153,8 +155,8 @@ class Fuser {
     // It takes the second one's place, unless a call between them has to follow the first.
     TouchSet of_first;
     of_first.add(earlier);
-    const bool moves_up =
-        std::any_of(first + 1, second, [&](int other) { return of_first.conflicts_with(draft_[other]); });
+    const bool moves_up = std::any_of(
+        first + 1, second, [&](int other) { return of_first.conflicts_with(draft_[other]); });
     draft_.replace(entry, *loop, &earlier.node);
     draft_.remove(*first);
     if (moves_up) {

@@ -30,7 +30,9 @@ bool reuse_an_input(Draft& draft, int entry) {
     if (store.op != Op::store || !starts_here(draft, entry, fresh)) continue;
     for (const Instruction& load : before.values) {
       const int old = load.view.buffer;
-      const auto rename = [&](View& view) { view.buffer = view.buffer == fresh ? old : view.buffer; };
+      const auto rename = [&](View& view) {
+        view.buffer = view.buffer == fresh ? old : view.buffer;
+      };
       View renamed = store.view;
       rename(renamed);
       if (load.op != Op::load || load.view != renamed || !ends_here(draft, entry, old) ||

@@ -36,9 +36,9 @@ std::optional<Node> as_matmul(const Node& node) {
       !suits_cublas(out, type) || !suits_cublas(left, type) || !suits_cublas(right, type)) {
     return std::nullopt;
   }
-  if (biased && (view_at(node, 0).sizes != std::vector{out.sizes[1]} ||
-                 view_at(node, 0).strides[0] != 1 || !is_one(node.arguments[3]) ||
-                 !is_one(node.arguments[4]))) {
+  if (biased &&
+      (view_at(node, 0).sizes != std::vector{out.sizes[1]} || view_at(node, 0).strides[0] != 1 ||
+       !is_one(node.arguments[3]) || !is_one(node.arguments[4]))) {
     return std::nullopt;
   }
   out.written = true;

@@ -16,7 +16,8 @@ using own_calls::view_at;
 constexpr int64_t unit = 8;
 constexpr int64_t large_unit = 64;
 constexpr int64_t large_size = 2048;
-constexpr int64_t fewest_products = int64_t{1} << 23;  // below which a copy costs more than it saves
+constexpr int64_t fewest_products = int64_t{1}
+                                    << 23;  // below which a copy costs more than it saves
 
 int64_t padded(int64_t size, bool runs_along_memory) {
   if (!runs_along_memory || size % unit == 0) return size;
@@ -42,7 +43,8 @@ class Padder {
     const View& out = view_at(node, Matmul::out);
     const View& left = view_at(node, Matmul::left);
     const View& right = view_at(node, Matmul::right);
-    if (size_of(out.dtype) != 2 || node.fence || out.numel() * left.sizes.back() < fewest_products) {
+    if (size_of(out.dtype) != 2 || node.fence ||
+        out.numel() * left.sizes.back() < fewest_products) {
       return false;
     }
     const size_t rows = out.sizes.size() - 2;
@@ -94,7 +96,8 @@ class Padder {
     copy(inner, view);
     View rest = wide;
     for (size_t i = 0; i < sizes.size(); ++i) {
-      if (sizes[i] > view.sizes[i]) fill(narrowed(rest, i, view.sizes[i], sizes[i] - view.sizes[i]));
+      if (sizes[i] > view.sizes[i])
+        fill(narrowed(rest, i, view.sizes[i], sizes[i] - view.sizes[i]));
       rest.sizes[i] = view.sizes[i];
     }
     copies_[view.buffer].emplace_back(view, wide);

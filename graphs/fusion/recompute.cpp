@@ -59,7 +59,8 @@ std::optional<Loop> with_inlined(const Loop& consumer, const Loop& producer) {
     if (view.buffer != store.view.buffer) return std::nullopt;
     const std::optional<Loop> part = seen_through(producer, view);
     if (!part) return std::nullopt;
-    const std::vector<int> numbers = loop.add_values(*part, [](const View&) { return std::nullopt; });
+    const std::vector<int> numbers =
+        loop.add_values(*part, [](const View&) { return std::nullopt; });
     return loop.cast(numbers[store.arguments[0]], store.type);
   };
   loop.add_effects(consumer, loop.add_values(consumer, compute));

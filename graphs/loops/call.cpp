@@ -116,11 +116,11 @@ Node make_call(const std::vector<Loop>& loops, const Node& origin) {
     });
   }
   Node call{.op = std::string(loops_op),
-          .arguments = {{std::move(written)}, {std::move(read)}, {std::move(code)}},
-          .scope = origin.scope,
-          .backward = origin.backward,
-          .fence = origin.fence,
-          .source = origin.source};
+            .arguments = {{std::move(written)}, {std::move(read)}, {std::move(code)}},
+            .scope = origin.scope,
+            .backward = origin.backward,
+            .fence = origin.fence,
+            .source = origin.source};
   call.take_in(origin);
   return call;
 }

@@ -10,9 +10,9 @@ namespace stepgraph::loops {
 
 std::string_view cuda_type(DType dtype) {
   static const std::map<DType, std::string_view> names{
-      {DType::f32, "float"},       {DType::f64, "double"},   {DType::bf16, "BFloat16"},
-      {DType::f16, "Half"},        {DType::boolean, "bool"}, {DType::u8, "unsigned char"},
-      {DType::i8, "signed char"},  {DType::i16, "short"},    {DType::i32, "int"},
+      {DType::f32, "float"},      {DType::f64, "double"},   {DType::bf16, "BFloat16"},
+      {DType::f16, "Half"},       {DType::boolean, "bool"}, {DType::u8, "unsigned char"},
+      {DType::i8, "signed char"}, {DType::i16, "short"},    {DType::i32, "int"},
       {DType::i64, "long long"},
   };
   return names.at(dtype);

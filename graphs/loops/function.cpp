@@ -1,6 +1,6 @@
-// A block goes through its bands of rows. In each it makes one sweep along the row for each stage of
-// reductions, and a last one for the effects. A sweep computes what it needs again from the loaded
-// vectors, and the compiler keeps what is worth keeping.
+// A block goes through its bands of rows. In each it makes one sweep along the row for each stage
+// of reductions, and a last one for the effects. A sweep computes what it needs again from the
+// loaded vectors, and the compiler keeps what is worth keeping.
 #include "stepgraph/graphs/loops/function.h"
 
 #include <algorithm>
@@ -94,7 +94,8 @@ class Writer {
 
   // Defines `row`, `column`, and the `count` of elements there, which is not 0.
   void open_slots(bool in_every_row = false) {
-    line("#pragma unroll\nfor (int k = 0; k < {}; ++k) {{", in_every_row ? summed_slots() : tiling_.slots);
+    line("#pragma unroll\nfor (int k = 0; k < {}; ++k) {{",
+         in_every_row ? summed_slots() : tiling_.slots);
     if (!in_every_row) {
       line("const Index row = first + group{};", tiling_.slots_go_down ? " + k * groups" : "");
     }
@@ -112,9 +113,10 @@ class Writer {
   std::string address(const Instruction& access, std::string_view column) const {
     const auto [rows, columns] = rows_of(access, tiling_.columns);
     const bool table = !is_element_access(access.op);
-    return fmt::format("(p{} + ({} + {}))", operand(access),
-                       offset_of(rows, table ? fmt::format("Index(v{})", access.arguments[0]) : "row"),
-                       offset_of(columns, column));
+    return fmt::format(
+        "(p{} + ({} + {}))", operand(access),
+        offset_of(rows, table ? fmt::format("Index(v{})", access.arguments[0]) : "row"),
+        offset_of(columns, column));
   }
 
   Reach reach(const Instruction& access) const {
@@ -124,7 +126,8 @@ class Writer {
   // The arguments that end a call of a `_vector` or an `_each` function.
   std::pair<std::string_view, std::string> transfer(const Instruction& access) const {
     if (reach(access) == Reach::vector) return {"vector", "count, " + address(access, "column")};
-    return {"each", fmt::format("count, [&](int j) {{ return {}; }}", address(access, "column + j"))};
+    return {"each",
+            fmt::format("count, [&](int j) {{ return {}; }}", address(access, "column + j"))};
   }
 
   std::string load_call(const Instruction& access) const {
@@ -139,7 +142,8 @@ class Writer {
   }
 
   static std::string in_table(const Instruction& access) {
-    return fmt::format("required(v{0} >= 0 && v{0} < {1})", access.arguments[0], access.view.sizes[0]);
+    return fmt::format("required(v{0} >= 0 && v{0} < {1})", access.arguments[0],
+                       access.view.sizes[0]);
   }
 
   // Loads that are the same in every row are made once, before the bands.
@@ -254,8 +258,8 @@ class Writer {
     if (user.op == Op::store) {
       line("store_{}<{}>(y{}, {});", kind, cuda_type(user.type), operand(user), arguments);
     } else {
-      line("if (v{} && {}) add_{}(y{}, {});", user.arguments[2], in_table(user), kind, operand(user),
-           arguments);
+      line("if (v{} && {}) add_{}(y{}, {});", user.arguments[2], in_table(user), kind,
+           operand(user), arguments);
     }
   }
 
@@ -309,8 +313,7 @@ class Writer {
       for (const Instruction& value : loop_.values) {
         const int number = number_of(value);
         if (stages_[number] != stage || !per_row_[number] || is_row_reduction(value.op)) continue;
-        define(value, value.op == Op::load ? load_if("live", value, "0")
-                                           : arithmetic(value));
+        define(value, value.op == Op::load ? load_if("live", value, "0") : arithmetic(value));
       }
     }
     if (loop_.has(Op::pick)) line("Row::meet();");  // before a store changes what was picked
@@ -335,9 +338,10 @@ class Writer {
   void write_column_sums() {
     for (const Instruction& effect : loop_.effects) {
       if (effect.op != Op::column_sum) continue;
-      line("write_column_sums<lanes, groups>(sums{0}, p{0} + band * {1} + tile * lanes * width, "
-           "{1}LL - tile * lanes * width);",
-           operand(effect), tiling_.columns);
+      line(
+          "write_column_sums<lanes, groups>(sums{0}, p{0} + band * {1} + tile * lanes * width, "
+          "{1}LL - tile * lanes * width);",
+          operand(effect), tiling_.columns);
     }
   }
 

@@ -39,8 +39,8 @@ LoopKernel generate(const std::vector<Loop>& loops) {
   std::string text = "#include \"loops.cuh\"\nusing namespace stepgraph::device;\n";
   for (size_t i = 0; i < bodies.size(); ++i) {
     text += fmt::format(
-        "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block) {{\n{}}}\n", i,
-        bodies[i]);
+        "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block) {{\n{}}}\n",
+        i, bodies[i]);
   }
   // The function is called from one place, however many runs it has.
   std::string choice;
@@ -62,7 +62,8 @@ LoopKernel generate(const std::vector<Loop>& loops) {
   const int at_once = loops[0].has(Op::column_sum) && threads <= 512 ? 2 : 1;
   text += fmt::format(
       "struct Operands {{ void* at[{}]; }};\n"
-      "__global__ void __launch_bounds__({}{}) loops(const __grid_constant__ Operands operands) {{\n"
+      "__global__ void __launch_bounds__({}{}) loops(const __grid_constant__ Operands operands) "
+      "{{\n"
       "unsigned function = 0, block = blockIdx.x, first = 0;\n{}await_earlier_kernels();\n{}}}\n",
       std::max<int64_t>(operands, 1), threads, at_once > 1 ? ", 2" : "",
       loops.size() > 1 ? choice : "", calls);

@@ -29,7 +29,8 @@ std::optional<int> only_column(const Loop& loop, int value) {
   return test.arguments[1];
 }
 
-// An element may read what it alone writes. A row's threads meet at its reduction, so a row may too.
+// An element may read what it alone writes. A row's threads meet at its reduction, so a row may
+// too.
 bool is_own_element(const Loop& loop, const Instruction& store, const Instruction& other) {
   if (store.op != Op::store || other.op != Op::load || store.view != other.view) return false;
   return distinct_elements(store.view) == loop.elements || loop.reduces_rows();

@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include "stepgraph/support/numbers.h"
+
 namespace stepgraph::loops {
 namespace {
 
@@ -13,10 +15,6 @@ constexpr int plain_threads = 256;
 constexpr int summing_threads = 512;  // blocks that sum columns are few, so they are large
 constexpr int most_threads = 1024;
 constexpr int64_t busy_threads = 128 * 1024;  // about what a large GPU runs at once
-
-int64_t ceil_div(int64_t top, int64_t bottom) {
-  return (top + bottom - 1) / bottom;
-}
 
 int power_of_two_over(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
@@ -71,7 +69,8 @@ class Tiler {
   // The width that makes the most bytes vectors, with one access each.
   int widest_vector() const {
     int64_t largest = 2;
-    for (const RowsAndColumns& view : streamed_) largest = std::max(largest, size_of(view.rows.dtype));
+    for (const RowsAndColumns& view : streamed_)
+      largest = std::max(largest, size_of(view.rows.dtype));
     int best = 1;
     int64_t most_bytes = 1;
     for (int width = 2; width * largest <= vector_bytes && width <= tiling_.columns; width *= 2) {
@@ -91,9 +90,9 @@ class Tiler {
     constexpr int most_slots = 8;
     const bool many_rows = tiling_.rows * tiling_.columns >= most_slots * busy_threads / 4;
     tiling_.groups = tiling_.rows >= 64 * warp && many_rows ? warp : sector;
-    tiling_.lanes =
-        std::max(warp / tiling_.groups, power_of_two_over(ceil_div(tiling_.columns, most_slots),
-                                                          summing_threads / tiling_.groups));
+    tiling_.lanes = std::max(
+        warp / tiling_.groups,
+        power_of_two_over(ceil_div(tiling_.columns, most_slots), summing_threads / tiling_.groups));
     tiling_.slots = std::min<int64_t>(ceil_div(tiling_.columns, tiling_.lanes), most_slots);
   }
 
@@ -127,7 +126,8 @@ class Tiler {
     const int64_t work = tiling_.rows * vectors();
     if (partial_rows_ > 0 || !by_column_.empty()) {
       tiling_.slots_go_down = true;
-      if (partial_rows_ == 0 && work >= busy_threads) tiling_.slots = work >= 4 * busy_threads ? 4 : 2;
+      if (partial_rows_ == 0 && work >= busy_threads)
+        tiling_.slots = work >= 4 * busy_threads ? 4 : 2;
     } else if (work >= 2 * busy_threads) {
       tiling_.slots = 2;
       tiling_.slots_go_down = vectors() < 16 * plain_threads;

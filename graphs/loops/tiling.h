@@ -6,8 +6,8 @@
 
 namespace stepgraph::loops {
 
-/// How a loop's elements are shared out. A block is `groups` × `lanes` threads. A group takes a row,
-/// and each of its lanes takes `slots` vectors of `width` elements at a time.
+/// How a loop's elements are shared out. A block is `groups` × `lanes` threads. A group takes a
+/// row, and each of its lanes takes `slots` vectors of `width` elements at a time.
 struct Tiling {
   int64_t rows = 1;
   int64_t columns = 1;

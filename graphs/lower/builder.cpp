@@ -90,7 +90,8 @@ Builder::Builder(std::vector<int64_t> sizes, std::vector<int> order, int64_t col
 
 Builder::Builder(const View& tensor, const std::vector<bool>& marked) : Builder(tensor) {
   loop_.columns = 1;
-  for (const int dimension : std::ranges::stable_partition(order_, [&](int i) { return !marked[i]; })) {
+  for (const int dimension :
+       std::ranges::stable_partition(order_, [&](int i) { return !marked[i]; })) {
     loop_.columns *= sizes_[dimension];
   }
 }

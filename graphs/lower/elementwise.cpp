@@ -129,8 +129,10 @@ Rules arithmetic_rules() {
       {"clamp", real(clamp)},
       {"clamp_min", binary(Op::maximum, Types::floating)},
       {"clamp_max", binary(Op::minimum, Types::floating)},
-      {"addcmul", real([](const Operands& x) { return x[0] + x[1] * x[2] * x.site().number(3); }, 3)},
-      {"addcdiv", real([](const Operands& x) { return x[0] + x[1] / x[2] * x.site().number(3); }, 3)},
+      {"addcmul",
+       real([](const Operands& x) { return x[0] + x[1] * x[2] * x.site().number(3); }, 3)},
+      {"addcdiv",
+       real([](const Operands& x) { return x[0] + x[1] / x[2] * x.site().number(3); }, 3)},
       {"lerp.Scalar", real(
                           [](const Operands& x) {
                             const double weight = x.site().number(2);
@@ -139,8 +141,8 @@ Rules arithmetic_rules() {
                             return apply(Op::add_product, {x[near ? 0 : 1], x[1] - x[0], share});
                           },
                           2)},
-      {"where.self", rule(Types::any,
-                          [](const Operands& x) { return where(x.raw(0), x[1], x[2]); })},
+      {"where.self",
+       rule(Types::any, [](const Operands& x) { return where(x.raw(0), x[1], x[2]); })},
       {"masked_fill.Scalar",
        rule(Types::any, [](const Operands& x) { return where(x.raw(1), x[2], x[0]); })},
       {"logical_not", unary(Op::logical_not, Types::boolean)},

@@ -21,7 +21,8 @@ void reduce(Site& site, int64_t reduction, const std::function<Value(Value, Valu
   }
   sum_over(site, input, std::vector(input.sizes.size(), true), losses,
            [&](Builder& b, const std::vector<Value>& sums) {
-             b.store(result, sums[0] / (reduction == mean ? static_cast<double>(input.numel()) : 1));
+             b.store(result,
+                     sums[0] / (reduction == mean ? static_cast<double>(input.numel()) : 1));
            });
 }
 
@@ -33,7 +34,8 @@ void squared_error_backward(Site& site) {
   const auto count = static_cast<double>(site.tensor(1).numel());
   Builder b(site.result());
   const Value error = b.load(site.tensor(1)) - b.load(site.tensor(2));
-  b.store(site.result(), error * (site.integer(3) == mean ? 2 / count : 2) * b.load(site.tensor(0)));
+  b.store(site.result(),
+          error * (site.integer(3) == mean ? 2 / count : 2) * b.load(site.tensor(0)));
   site.emit(b);
 }
 
@@ -73,9 +75,9 @@ void class_loss(Site& site) {
 
   Builder rows(input, {false, true});
   const Value label = rows.load(unsqueezed(labels, 1));
-  const Value is_class =
-      apply(Op::logical_and, {apply(Op::le, {label.like(0), label}),
-                              apply(Op::lt, {label, label.like(static_cast<double>(input.sizes[1]))})});
+  const Value is_class = apply(
+      Op::logical_and, {apply(Op::le, {label.like(0), label}),
+                        apply(Op::lt, {label, label.like(static_cast<double>(input.sizes[1]))})});
   rows.require(apply(Op::logical_or, {is_class, apply(Op::logical_not, {counts(label, ignored)})}));
   const Value loss = -pick(rows.load(input), label);
   rows.store(unsqueezed(losses, 1), where(counts(label, ignored), loss, loss.like(0)));

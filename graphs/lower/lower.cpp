@@ -12,8 +12,8 @@ namespace {
 const lower::Rule* rule_for(const Node& node) {
   static const lower::Rules rules = [] {
     lower::Rules all = lower::elementwise_rules();
-    for (const auto more : {lower::movement_rules, lower::reduction_rules, lower::loss_rules,
-                            lower::norm_rules}) {
+    for (const auto more :
+         {lower::movement_rules, lower::reduction_rules, lower::loss_rules, lower::norm_rules}) {
       all.merge(more());
     }
     return all;

@@ -53,7 +53,8 @@ void surround(Site& site, const View& gradient, int64_t start) {
   const int64_t end = start + gradient.sizes[along];
   need(end <= result.sizes[along]);
   if (start > 0) fill(site, narrowed(result, along, 0, start), 0);
-  if (end < result.sizes[along]) fill(site, narrowed(result, along, end, result.sizes[along] - end), 0);
+  if (end < result.sizes[along])
+    fill(site, narrowed(result, along, end, result.sizes[along] - end), 0);
   copy(site, narrowed(result, along, start, end - start), gradient);
 }
 
@@ -76,8 +77,8 @@ void embedding_backward(Site& site) {
   const View& gradient = site.tensor(0);
   const View& table = site.result();
   const View rows = unsqueezed(site.tensor(1), site.tensor(1).sizes.size());
-  need(!site.node().math.deterministic && !site.flag(4) && table.dtype == loops::widened(table.dtype) &&
-       gradient.sizes.size() == rows.sizes.size());
+  need(!site.node().math.deterministic && !site.flag(4) &&
+       table.dtype == loops::widened(table.dtype) && gradient.sizes.size() == rows.sizes.size());
   fill(site, table, 0);
   Builder builder(gradient, last_of(gradient));
   const Value row = builder.load(rows);

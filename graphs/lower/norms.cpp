@@ -36,12 +36,13 @@ Rule row_norm(bool centres) {
     }
     const double least = input.dtype == DType::f64 ? std::numeric_limits<double>::epsilon()
                                                    : std::numeric_limits<float>::epsilon();
-    const Value scale =
-        apply(Op::rsqrt, {row_mean(x * x) + (site.given(eps_place) ? site.number(eps_place) : least)});
+    const Value scale = apply(
+        Op::rsqrt, {row_mean(x * x) + (site.given(eps_place) ? site.number(eps_place) : least)});
     b.store(spread(site.result(centres ? 2 : 1), input.sizes, marked), scale);
     Value y = x * scale;
     if (centres && site.given(3)) {
-      y = add_product(b.load(site.tensor(3)), y, site.given(2) ? b.load(site.tensor(2)) : y.like(1));
+      y = add_product(b.load(site.tensor(3)), y,
+                      site.given(2) ? b.load(site.tensor(2)) : y.like(1));
     } else if (site.given(2)) {
       y = y * b.load(site.tensor(2));
     }
@@ -84,7 +85,8 @@ Rule row_norm_backward(bool centres) {
   };
 }
 
-// Batch norm's sums leave a few numbers for each channel, from which one more loop makes the result.
+// Batch norm's sums leave a few numbers for each channel, from which one more loop makes the
+// result.
 class Channels {
  public:
   Channels(Site& site, const View& input)
@@ -98,7 +100,9 @@ class Channels {
     return static_cast<double>(input_.numel()) / static_cast<double>(input_.sizes[1]);
   }
   View along(const View& tensor) const { return spread(tensor, input_.sizes, others_); }
-  View temporary() { return along(site_.temporary(loops::widened(input_.dtype), {input_.sizes[1]})); }
+  View temporary() {
+    return along(site_.temporary(loops::widened(input_.dtype), {input_.sizes[1]}));
+  }
 
   Value argument(Builder& b, size_t place, double otherwise) const {
     return site_.given(place) ? b.load(along(site_.tensor(place)))
@@ -143,7 +147,8 @@ void batch_norm(Site& site) {
   const auto track = [&](Builder& b, size_t place, Value value) {
     if (!site.given(place)) return;
     const double share = site.number(momentum);
-    b.store(channels.along(site.tensor(place)), channels.argument(b, place, 0) * (1 - share) + value * share);
+    b.store(channels.along(site.tensor(place)),
+            channels.argument(b, place, 0) * (1 - share) + value * share);
   };
   if (site.flag(training)) {
     const double count = channels.count();
@@ -169,7 +174,8 @@ void batch_norm(Site& site) {
     site.emit(b);
   }
   Builder b(site.result(0));
-  b.store(site.result(0), add_product(channels.argument(b, bias, 0), b.load(input) - b.load(centre), b.load(factor)));
+  b.store(site.result(0), add_product(channels.argument(b, bias, 0), b.load(input) - b.load(centre),
+                                      b.load(factor)));
   site.emit(b);
   if (!site.returns(3)) return;
   Builder reserve(site.result(3));  // only cuDNN's backward would read it
@@ -178,7 +184,15 @@ void batch_norm(Site& site) {
 }
 
 Rule batch_norm_backward(bool of_cudnn) {
-  enum : uint8_t { weight = 2, running_mean, running_variance, saved_mean, saved_scale, training, eps };
+  enum : uint8_t {
+    weight = 2,
+    running_mean,
+    running_variance,
+    saved_mean,
+    saved_scale,
+    training,
+    eps
+  };
   return [=](Site& site) {
     const View& input = site.tensor(of_cudnn ? 0 : 1);
     const View& above = site.tensor(of_cudnn ? 1 : 0);
@@ -188,15 +202,16 @@ Rule batch_norm_backward(bool of_cudnn) {
     const View offset = channels.temporary();
     const View slope = channels.temporary();
     const auto centred = [&](Builder& b) {
-      return b.load(input) - b.load(channels.along(site.tensor(trains ? saved_mean : running_mean)));
+      return b.load(input) -
+             b.load(channels.along(site.tensor(trains ? saved_mean : running_mean)));
     };
     sum_over(
         site, input, channels.others(),
         [&](Builder& b) { return std::vector{b.load(above), b.load(above) * centred(b)}; },
         [&](Builder& b, const std::vector<Value>& sums) {
-          const Value scale =
-              trains ? channels.argument(b, saved_scale, 1)
-                     : apply(Op::rsqrt, {channels.argument(b, running_variance, 1) + site.number(eps)});
+          const Value scale = trains ? channels.argument(b, saved_scale, 1)
+                                     : apply(Op::rsqrt, {channels.argument(b, running_variance, 1) +
+                                                         site.number(eps)});
           channels.give(b, 1, sums[1] * scale);
           channels.give(b, 2, sums[0]);
           const Value by = scale * channels.argument(b, weight, 1);
@@ -207,7 +222,8 @@ Rule batch_norm_backward(bool of_cudnn) {
     if (!site.returns(0)) return;
     Builder b(site.result(0));
     b.store(site.result(0),
-            trains ? add_product(add_product(b.load(offset), centred(b), b.load(slope)), b.load(above), b.load(factor))
+            trains ? add_product(add_product(b.load(offset), centred(b), b.load(slope)),
+                                 b.load(above), b.load(factor))
                    : b.load(above) * b.load(factor));
     site.emit(b);
   };

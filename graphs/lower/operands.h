@@ -23,8 +23,8 @@ class Operands {
   DType common_;
 };
 
-/// The type that ATen's promotion gives the first `count` arguments. It declines where a number or a
-/// tensor without dimensions would raise the kind of the others.
+/// The type that ATen's promotion gives the first `count` arguments. It declines where a number or
+/// a tensor without dimensions would raise the kind of the others.
 DType promoted_type(const Site& site, size_t count);
 
 }  // namespace stepgraph::lower

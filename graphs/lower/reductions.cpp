@@ -18,7 +18,8 @@ Rule summed(bool lists_dimensions, bool averages) {
     const View totals = spread(result, input.sizes, marked);
     const double count = static_cast<double>(input.numel()) / static_cast<double>(result.numel());
     sum_over(
-        site, input, marked, [&](Builder& b) { return std::vector{b.load(input).to(result.dtype)}; },
+        site, input, marked,
+        [&](Builder& b) { return std::vector{b.load(input).to(result.dtype)}; },
         [&](Builder& b, const std::vector<Value>& sums) {
           b.store(totals, sums[0] / (averages ? count : 1));
         });
@@ -32,7 +33,8 @@ Rule along_a_dimension(size_t tensors, const std::function<Value(Value, Value)>&
     std::vector<bool> marked(result.sizes.size());
     marked[dimension(site.integer(tensors), marked.size())] = true;
     Builder builder(result, marked);
-    builder.store(result, formula(builder.load(site.tensor(0)), builder.load(site.tensor(tensors - 1))));
+    builder.store(result,
+                  formula(builder.load(site.tensor(0)), builder.load(site.tensor(tensors - 1))));
     site.emit(builder);
   };
 }

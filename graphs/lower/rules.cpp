@@ -75,7 +75,8 @@ View unsqueezed(View view, size_t place) {
   return view;
 }
 
-View spread(const View& tensor, const std::vector<int64_t>& sizes, const std::vector<bool>& marked) {
+View spread(const View& tensor, const std::vector<int64_t>& sizes,
+            const std::vector<bool>& marked) {
   std::vector<int64_t> kept = sizes;
   for (size_t i = 0; i < kept.size(); ++i) {
     if (marked[i]) kept[i] = 1;

@@ -1,5 +1,5 @@
-// A sum goes through memory in its order. Where one block cannot take all of a total's terms, a first
-// loop leaves partial sums, and a second adds them.
+// A sum goes through memory in its order. Where one block cannot take all of a total's terms, a
+// first loop leaves partial sums, and a second adds them.
 #include <algorithm>
 
 #include "stepgraph/graphs/lower/rules.h"
@@ -26,7 +26,9 @@ std::optional<Pattern> pattern_of(const View& tensor, const std::vector<bool>& m
   for (const int i : memory_order(tensor)) {
     if (tensor.sizes[i] == 1) continue;
     if (!marked[i] && pattern.inner > 1) return std::nullopt;
-    (!marked[i] ? pattern.kept : pattern.kept > 1 ? pattern.inner : pattern.outer) *= tensor.sizes[i];
+    (!marked[i]         ? pattern.kept
+     : pattern.kept > 1 ? pattern.inner
+                        : pattern.outer) *= tensor.sizes[i];
   }
   if (pattern.kept == 1) std::swap(pattern.outer, pattern.inner);
   return pattern;
@@ -92,7 +94,8 @@ void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, c
     const auto [outer, kept, inner] = *pattern;
     if (inner == 1 && outer > most_rows_directly) {
       const int64_t count = std::min(most_partial_rows, outer / fewest_rows_each);
-      add_partials(site, tensor, marked, count, sum_columns(site, tensor, kept, count, terms), finish);
+      add_partials(site, tensor, marked, count, sum_columns(site, tensor, kept, count, terms),
+                   finish);
       return;
     }
     if (inner > 1 && kept < enough_rows && outer * inner > longest_row / (outer > 1 ? 8 : 1)) {
@@ -104,7 +107,8 @@ void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, c
     }
   }
   Builder builder(tensor, marked);
-  need(builder.loop().columns <= longest_row || tensor.numel() / builder.loop().columns >= enough_rows);
+  need(builder.loop().columns <= longest_row ||
+       tensor.numel() / builder.loop().columns >= enough_rows);
   std::vector<Value> totals = terms(builder);
   for (Value& total : totals) total = row_sum(total);
   finish(builder, totals);

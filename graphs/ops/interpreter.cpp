@@ -36,7 +36,8 @@ class Interpreter {
     const at::Tensor& target = operands_[effect.view.buffer];
     if (effect.op == Op::store) {
       const auto [memory, shape] = distinct_part(effect.view);
-      memory.copy_(whole(effect, 0).narrow(0, 0, shape[0]).narrow(1, 0, shape[1]).reshape(memory.sizes()));
+      memory.copy_(
+          whole(effect, 0).narrow(0, 0, shape[0]).narrow(1, 0, shape[1]).reshape(memory.sizes()));
     } else if (effect.op == Op::column_sum) {
       target.zero_()[0].copy_(whole(effect, 0).sum(0));
     } else {

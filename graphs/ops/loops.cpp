@@ -30,7 +30,8 @@ void launch(const std::vector<Loop>& loops, const std::vector<at::Tensor>& opera
   }
   const LoopKernel kernel = generate(loops);
   void* parameter = static_cast<void*>(addresses.data());
-  Kernel::load(kernel.source).launch_with(kernel.grid, c10::cuda::getCurrentCUDAStream(), &parameter);
+  Kernel::load(kernel.source)
+      .launch_with(kernel.grid, c10::cuda::getCurrentCUDAStream(), &parameter);
 }
 
 void run_loops(at::TensorList written, at::TensorList read, std::string_view code) {

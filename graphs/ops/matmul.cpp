@@ -1,5 +1,5 @@
-// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms and
-// stepgraph's own kernels on its operands. The choice is kept for the process, and on disk.
+// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms
+// and stepgraph's own kernels on its operands. The choice is kept for the process, and on disk.
 #include "stepgraph/graphs/ops/matmul.h"
 
 #include <cstring>
@@ -11,12 +11,12 @@
 #include <fmt/format.h>
 #include <torch/library.h>
 
+#include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/kernels/disk_cache.h"
+#include "stepgraph/kernels/small_matmul.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/cuda.h"
-#include "stepgraph/kernels/small_matmul.h"
-#include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/support/environment.h"
 
 namespace stepgraph {
@@ -71,8 +71,9 @@ MatmulShape shape_of(const View& out, const View& left, const View& right, const
 
 MatmulShape shape_of(const Product& product, bool relu) {
   const View bias = product.bias.defined() ? aligned_view(product.bias) : View();
-  return shape_of(aligned_view(product.out), aligned_view(product.left), aligned_view(product.right),
-                  product.bias.defined() ? &bias : nullptr, relu, current_math_mode());
+  return shape_of(aligned_view(product.out), aligned_view(product.left),
+                  aligned_view(product.right), product.bias.defined() ? &bias : nullptr, relu,
+                  current_math_mode());
 }
 
 at::Tensor workspace_for(const MatmulAlgorithm& algorithm, const Product& product) {
@@ -96,12 +97,14 @@ void launch(const Product& product, const Choice& choice, const at::Tensor& work
 }
 
 void launch(const Product& product, const Choice& choice) {
-  launch(product, choice, workspace_for(choice.algorithm, product), c10::cuda::getCurrentCUDAStream());
+  launch(product, choice, workspace_for(choice.algorithm, product),
+         c10::cuda::getCurrentCUDAStream());
 }
 
 // An epilogue that turned NaN into 0 would hide a run that has diverged.
 bool passes_nan(Product product, const Choice& choice) {
-  product.left = at::empty_strided(product.left.sizes(), product.left.strides(), product.out.options());
+  product.left =
+      at::empty_strided(product.left.sizes(), product.left.strides(), product.out.options());
   bytes_on(product.left.storage()).fill_(0xff);
   launch(product, choice);
   return product.out.select(-1, 0).isnan().all().item<bool>();
@@ -116,7 +119,8 @@ std::vector<Choice> candidates(const Product& product) {
   std::vector<Choice> all;
   for (const bool relu : {product.relu, false}) {
     if (!all.empty()) break;
-    for (const MatmulAlgorithm& algorithm : Matmul(shape_of(product, relu)).algorithms(most_candidates)) {
+    for (const MatmulAlgorithm& algorithm :
+         Matmul(shape_of(product, relu)).algorithms(most_candidates)) {
       const Choice choice{algorithm, true, relu};
       if (!relu || passes_nan(product, choice)) all.push_back(choice);
     }
@@ -135,7 +139,6 @@ Choice fastest(const Product& product) {
     const double time =
         time_in_graph([&](cudaStream_t stream) { launch(product, choice, workspace, stream); },
                       c10::cuda::getCurrentCUDAStream());
-    if (getenv("TUNE")) fmt::print(stderr, "{} | {}x{}/{} {}\n", shape_of(product, choice.relu).key(), choice.tile.rows, choice.tile.columns, choice.tile.splits, time);
     if (time >= worthwhile * least) continue;
     best = choice;
     least = time;
@@ -145,7 +148,8 @@ Choice fastest(const Product& product) {
 
 Choice remembered_or_fastest(const Product& product, const std::string& shape) {
   const DiskCache cache(Environment::read().cache_folder);
-  const std::string key = fmt::format("choice {}, {}, {}", choice_version, Matmul::platform(), shape);
+  const std::string key =
+      fmt::format("choice {}, {}, {}", choice_version, Matmul::platform(), shape);
   Choice choice;
   if (const auto entry = cache.find(key); entry && entry->size() == sizeof(choice)) {
     std::memcpy(static_cast<void*>(&choice), entry->data(), sizeof(choice));
@@ -160,7 +164,8 @@ Choice choose(const Product& product) {
   if (current_math_mode().deterministic) return favourite(product);
   static std::mutex mutex;
   static std::map<std::pair<int, std::string>, Choice> choices;
-  const std::pair<int, std::string> key(product.out.get_device(), shape_of(product, product.relu).key());
+  const std::pair<int, std::string> key(product.out.get_device(),
+                                        shape_of(product, product.relu).key());
   const std::scoped_lock lock(mutex);
   if (const auto known = choices.find(key); known != choices.end()) return known->second;
   if (is_capturing(c10::cuda::getCurrentCUDAStream())) return favourite(product);
@@ -187,12 +192,13 @@ void run_matmul(const at::Tensor& out, const at::Tensor& left, const at::Tensor&
 std::vector<KernelSource> matmul_kernels(const Node& call) {
   using Place = own_calls::Matmul;
   using own_calls::view_at;
-  const MatmulShape shape =
-      shape_of(view_at(call, Place::out), view_at(call, Place::left), view_at(call, Place::right),
-               call.arguments[Place::bias].get<View>(), *call.arguments[Place::relu].get<bool>(), call.math);
+  const MatmulShape shape = shape_of(
+      view_at(call, Place::out), view_at(call, Place::left), view_at(call, Place::right),
+      call.arguments[Place::bias].get<View>(), *call.arguments[Place::relu].get<bool>(), call.math);
   std::vector<KernelSource> kernels;
   if (call.math.deterministic) return kernels;
-  for (const MatmulTile& tile : small_matmul_tiles(shape)) kernels.push_back(small_matmul_kernel(shape, tile));
+  for (const MatmulTile& tile : small_matmul_tiles(shape))
+    kernels.push_back(small_matmul_kernel(shape, tile));
   return kernels;
 }
 

@@ -12,7 +12,8 @@ namespace {
 
 void run_stamp(const at::Tensor& clock) {
   if (!clock.is_cuda()) {
-    clock.fill_(std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
+    clock.fill_(
+        std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
     return;
   }
   const c10::DeviceGuard guard(clock.device());

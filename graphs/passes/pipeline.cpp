@@ -5,13 +5,13 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/lower/lower.h"
 #include "stepgraph/graphs/passes/passes.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/program/verifier.h"
 #include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
-#include "stepgraph/graphs/fusion/fusion.h"
-#include "stepgraph/graphs/lower/lower.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph {

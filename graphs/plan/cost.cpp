@@ -16,7 +16,8 @@ constexpr double half_operations_per_microsecond = 5e8;
 double operations(const Node& node, const std::vector<const View*>& views) {
   const auto numel = [](const View* view) { return static_cast<double>(view->numel()); };
   const auto is = [&](std::string_view name) { return node.op == name; };
-  if (is(own_calls::Matmul::op)) return 2 * numel(views[0]) * static_cast<double>(views[1]->sizes.back());
+  if (is(own_calls::Matmul::op))
+    return 2 * numel(views[0]) * static_cast<double>(views[1]->sizes.back());
   if (is("aten::mm") || is("aten::addmm") || is("aten::bmm") || is("aten::baddbmm")) {
     if (views.size() < 2 || views.back()->sizes.empty()) return 0;
     return 2 * numel(views[views.size() - 2]) * static_cast<double>(views.back()->sizes.back());
@@ -28,7 +29,8 @@ double operations(const Node& node, const std::vector<const View*>& views) {
   };
   if (is("aten::convolution") && node.results[0]) return convolution(&*node.results[0], views[1]);
   if (is("aten::convolution_backward")) {
-    return ((node.results[0] ? 1 : 0) + (node.results[1] ? 1 : 0)) * convolution(views[0], views[2]);
+    return ((node.results[0] ? 1 : 0) + (node.results[1] ? 1 : 0)) *
+           convolution(views[0], views[2]);
   }
   if (node.op.starts_with("aten::_scaled_dot_product") && views[0]->sizes.size() == 4) {
     return (node.backward ? 10 : 4) * numel(views[0]) * static_cast<double>(views[0]->sizes[2]);

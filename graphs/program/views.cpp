@@ -140,7 +140,8 @@ std::optional<View> composed(const View& view, const View& layout) {
     if (stride == 0) add_dimension(result, size, 0);
     while (stride != 0 && size > 1) {
       const auto axis = static_cast<size_t>(
-          std::ranges::find_if(units, [&](int64_t unit) { return unit <= stride; }) - units.begin());
+          std::ranges::find_if(units, [&](int64_t unit) { return unit <= stride; }) -
+          units.begin());
       const int64_t step = stride / units[axis];
       const bool fits = furthest[axis] + (size - 1) * step < layout.sizes[axis];
       const int64_t taken = fits ? size : layout.sizes[axis] / step;

@@ -1,18 +1,18 @@
 #include <algorithm>
 #include <set>
 
-#include <ATen/ops/empty.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/ops/empty.h>
 
+#include "stepgraph/graphs/loops/call.h"
+#include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/graphs/ops/matmul.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/plan/heap.h"
+#include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/run/calls.h"
 #include "stepgraph/graphs/run/runner.h"
 #include "stepgraph/graphs/torch/allocator_hook.h"
-#include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/loops/kernel.h"
-#include "stepgraph/graphs/program/text.h"
-#include "stepgraph/graphs/ops/matmul.h"
 #include "stepgraph/graphs/torch/capture.h"
 
 namespace stepgraph {
@@ -109,7 +109,8 @@ void prepare_calls(const Program& program, c10::Device device) {
   std::vector<KernelSource> sources;
   for (const Node& node : program.nodes) {
     if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
-    if (node.op == own_calls::Matmul::op) std::ranges::move(matmul_kernels(node), std::back_inserter(sources));
+    if (node.op == own_calls::Matmul::op)
+      std::ranges::move(matmul_kernels(node), std::back_inserter(sources));
   }
   Kernel::load_all(sources);
 
@@ -119,7 +120,8 @@ void prepare_calls(const Program& program, c10::Device device) {
   std::set<std::string> seen;
   for (const Node& node : program.nodes) {
     if (node.op != own_calls::Matmul::op && !node.op.starts_with("aten::convolution")) continue;
-    Program single = alone({.op = node.op, .arguments = node.arguments, .math = node.math}, program);
+    Program single =
+        alone({.op = node.op, .arguments = node.arguments, .math = node.math}, program);
     if (seen.insert(to_text(single)).second) run_on_scratch(single, device, fill);
   }
 }

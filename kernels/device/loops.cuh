@@ -297,7 +297,8 @@ __device__ void write_column_sums(const T (&sums)[slots][width], T* to, long lon
       for (int i = threadIdx.x; i < kept * columns; i += blockDim.x) {
         T sum = all[i];
 #pragma unroll
-        for (int k = 1; k < fan; ++k) sum += i / columns + k * kept < left ? all[i + k * kept * columns] : 0;
+        for (int k = 1; k < fan; ++k)
+          sum += i / columns + k * kept < left ? all[i + k * kept * columns] : 0;
         all[i] = sum;
       }
       __syncthreads();

@@ -109,11 +109,13 @@ __global__ void __launch_bounds__(block_threads)
   const T* own = static_cast<const T*>(item.elements) + first + 4 * threadIdx.x;
   if (first + squares_each_block <= item.count && is_whole_quad(own, 4)) {
 #pragma unroll
-    for (int i = 0; i < quads; ++i) loaded[i] = reinterpret_cast<const Quad<T>*>(own)[i * block_threads];
+    for (int i = 0; i < quads; ++i)
+      loaded[i] = reinterpret_cast<const Quad<T>*>(own)[i * block_threads];
   } else {
 #pragma unroll
     for (int i = 0; i < quads; ++i) {
-      loaded[i] = load_quad<T>(item.elements, first + 4 * (i * block_threads + threadIdx.x), item.count);
+      loaded[i] =
+          load_quad<T>(item.elements, first + 4 * (i * block_threads + threadIdx.x), item.count);
     }
   }
   Real sum = 0;

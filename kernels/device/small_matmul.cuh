@@ -66,7 +66,8 @@ struct Fragment {
 #define STEPGRAPH_MMA(Type, shape)                                                              \
   __device__ inline void multiply_add(Type, float (&c)[4], const unsigned (&a)[4], unsigned b0, \
                                       unsigned b1) {                                            \
-    asm("mma.sync.aligned." shape ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "         \
+    asm("mma.sync.aligned." shape                                                               \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "                                   \
         "{%0, %1, %2, %3};"                                                                     \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                        \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                        \
@@ -106,7 +107,8 @@ struct TileSums {
       for (int j = 0; j < columns / 4; ++j) {
         values[j] = sums[row / 2][j % (columns / 8)][row % 2 * 2 + j / (columns / 8)];
       }
-      store_vector(values, columns / 4, &tile[lane / 4 * (rows / 8) + row][lane % 4 * (columns / 4)]);
+      store_vector(values, columns / 4,
+                   &tile[lane / 4 * (rows / 8) + row][lane % 4 * (columns / 4)]);
     }
   }
 };
@@ -123,7 +125,8 @@ __device__ void small_matmul(const T* left, const T* right, unsigned block, Fini
   constexpr int down = (Left::outer + rows - 1) / rows;
   alignas(16) __shared__ float shared[tiles][splits][rows][columns + 4];
 
-  const int lane = threadIdx.x % 32, split = threadIdx.x / 32 % splits, own = threadIdx.x / 32 / splits;
+  const int lane = threadIdx.x % 32, split = threadIdx.x / 32 % splits,
+            own = threadIdx.x / 32 / splits;
   const unsigned tile = block * tiles + own;
   const int batch = tile / (across * down);
   const int row = tile / across % down * rows, column = tile % across * columns;
@@ -138,7 +141,8 @@ __device__ void small_matmul(const T* left, const T* right, unsigned block, Fini
       for (int i = 0; i < at_once; ++i) {
         const int term = (((round + i) * splits + split) * 4 + lane % 4) * terms;
         lefts[i].load(left + batch * Left::batch_stride, row + lane / 4 * (rows / 8), term);
-        rights[i].load(right + batch * Right::batch_stride, column + lane / 4 * (columns / 8), term);
+        rights[i].load(right + batch * Right::batch_stride, column + lane / 4 * (columns / 8),
+                       term);
       }
 #pragma unroll
       for (int i = 0; i < at_once; ++i) sums.add(lefts[i], rights[i]);
@@ -158,7 +162,8 @@ __device__ void small_matmul(const T* left, const T* right, unsigned block, Fini
 #pragma unroll
       for (int k = 0; k < 4; ++k) totals[k] += part[k];
     }
-    finish(batch, row + i, column + j, Right::outer % 4 == 0 ? 4 : min(4, Right::outer - column - j), totals);
+    finish(batch, row + i, column + j,
+           Right::outer % 4 == 0 ? 4 : min(4, Right::outer - column - j), totals);
   }
 }
 

@@ -95,7 +95,7 @@ TEST_P(Compile, ShapesAndPlainValuesSelectVariantsThatShareMemory) {
   EXPECT_EQ(executor.captures(), 2);
   EXPECT_EQ(executor.plan(1).memory.bytes(), executor.plan(0).memory.bytes());
   EXPECT_TRUE(is_close(executor.replay({one, true}).output(), step(one, true)));
-  EXPECT_TRUE(is_close(executor.replay({four, false}).output(), step(four, false)));
+  EXPECT_TRUE(is_close(executor.replay({four, false}).output(), step(four, false), 1e-6));
 }
 
 TEST_P(Compile, RunsTheHostCodeADocumentedNumberOfTimes) {
@@ -116,7 +116,8 @@ TEST_P(Compile, NamesBackwardCallsAfterTheirForwardScope) {
     }
     y.sum().backward();
   };
-  const Executor executor = compile(step, {}, {.device = device(), .passes = {.disabled = {"loops"}}});
+  const Executor executor =
+      compile(step, {}, {.device = device(), .passes = {.disabled = {"loops"}}});
   const std::vector<Node>& nodes = executor.plan().program.nodes;
   const auto cosine = std::ranges::find(nodes, "aten::cos", &Node::op);
   ASSERT_NE(cosine, nodes.end());

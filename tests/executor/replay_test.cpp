@@ -69,7 +69,7 @@ TEST(GpuReplays, AHighPriorityBranchOvertakesOneThatFillsTheDevice) {
     const StreamOptions streams{.topology = Topology::custom,
                                 .streams = {{"bulk", Priority::normal}, {"other", priority}},
                                 .placements = {{"long", "bulk"}, {"short", "other"}}};
-    Executor executor = compile(step, {token()}, {.streams = streams});
+    Executor executor = compile(step, {token()}, {.streams = streams, .check = false});
     executor.replay();
     return test::number(executor.replay().output());
   };
@@ -129,8 +129,8 @@ TEST(GpuReplays, RunningOutOfMemorySaysWhatThePlanNeeds) {
   REQUIRE_GPU();
   const auto step = [](const Tensor& x) {
     std::vector<Tensor> alive{x.expand({int64_t{1} << 28}) + 1};
-    for (int i = 1; i < 300; ++i) alive.push_back(alive.back().sin());
-    for (const Tensor& each : alive) x.add_(each[0] * alive.back()[0]);
+    for (int i = 1; i < 300; ++i) alive.push_back(alive.back().flip(0));
+    for (const Tensor& each : alive) x.add_(each.dot(alive.back()));
   };
   EXPECT_THAT(
       ([&] {

@@ -96,7 +96,9 @@ void expect_eager_results(const Code& code, c10::Device device, const CompileOpt
     at::manual_seed(i);
     std::vector<at::Tensor> expected = interpret(code, eager_input, eager_state);
     expected.insert(expected.end(), {eager_input, eager_state, at::rand({2}, device)});
-    const testing::AssertionResult same = test::are_close(actual, expected);
+    // A GPU's kernels add in another order than ATen's.
+    const testing::AssertionResult same =
+        test::are_close(actual, expected, device.is_cuda() ? 1e-5 : 0);
     if (!same) RC_FAIL(same.message() + ("\n" + describe(executor.plan())));
   }
 }

@@ -6,9 +6,9 @@
 #include "stepgraph/kernels/kernel.h"
 #include "stepgraph/kernels/marks.h"
 #include "stepgraph/kernels/optimizer.h"
+#include "stepgraph/kernels/small_matmul.h"
 #include "stepgraph/kernels/transfer.h"
 #include "stepgraph/support/error.h"
-#include "stepgraph/kernels/small_matmul.h"
 #include "stepgraph/tests/support/testing.h"
 
 namespace stepgraph {
@@ -20,7 +20,8 @@ TEST(Kernels, AllCompileWithoutADevice) {
   for (const auto& [capacity, capability] : {std::pair(small_table, 80), {large_table, 90}}) {
     std::vector<KernelSource> sources = optimizer_kernels(capacity);
     sources.push_back(transfer_kernel(capacity));
-    for (const char* name : {"stamp", "mark", "gate", "occupy"}) sources.push_back(marks_kernel(name));
+    for (const char* name : {"stamp", "mark", "gate", "occupy"})
+      sources.push_back(marks_kernel(name));
     for (const KernelSource& source : sources) {
       EXPECT_THAT(compile_kernel(source, capability).code, testing::StartsWith("\177ELF"))
           << source.name;
@@ -34,8 +35,10 @@ TEST(Kernels, SmallProductsCompileInEachTypeAndLayout) {
     for (const int64_t size : {27, 256}) {
       for (const bool by_rows : {false, true}) {
         const MatrixLayout square{by_rows, size};
-        const MatmulShape shape{element, true, 1, size, size, size, {true, size}, square, square, 16, true};
-        for (const MatmulTile& tile : small_matmul_tiles(shape)) sources.push_back(small_matmul_kernel(shape, tile));
+        const MatmulShape shape{element,      true,   1,      size, size, size,
+                                {true, size}, square, square, 16,   true};
+        for (const MatmulTile& tile : small_matmul_tiles(shape))
+          sources.push_back(small_matmul_kernel(shape, tile));
       }
     }
   }

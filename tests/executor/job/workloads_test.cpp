@@ -17,12 +17,17 @@ struct Workload {
 
 class Workloads : public testing::TestWithParam<Workload> {};
 
-INSTANTIATE_TEST_SUITE_P(
-    , Workloads,
-    testing::Values(Workload{"mlp", 28}, Workload{"dlrm", 62}, Workload{"resnet18", 178, {"data.batch=2"}},
-                    Workload{"gpt-11m", 183, {"data.batch=2"}},
-                    Workload{"gpt2-124m", 352, {"data.batch=2", "data.random.ids.shape=[136]", "data.random.targets.shape=[136]"}}),
-    [](const auto& run) { return run.param.name.substr(0, run.param.name.find('-')); });
+INSTANTIATE_TEST_SUITE_P(, Workloads,
+                         testing::Values(Workload{"mlp", 28}, Workload{"dlrm", 62},
+                                         Workload{"resnet18", 178, {"data.batch=2"}},
+                                         Workload{"gpt-11m", 183, {"data.batch=2"}},
+                                         Workload{"gpt2-124m",
+                                                  352,
+                                                  {"data.batch=2", "data.random.ids.shape=[136]",
+                                                   "data.random.targets.shape=[136]"}}),
+                         [](const auto& run) {
+                           return run.param.name.substr(0, run.param.name.find('-'));
+                         });
 
 TEST_P(Workloads, HaveTheirNodeCountAndKernelsThatCompile) {
   const auto& [name, nodes, overrides] = GetParam();

@@ -10,9 +10,12 @@ const std::string images = "outside %0 512\noutside %1 64\noutside %2 8\n";
 const std::string settings = "[1, 1], [0, 0], [1, 1], false, [0, 0], 1";
 
 TEST(SplitConvolutions, GivesTheBiasAndEachGradientACall) {
-  expect_calls(split_convolutions, parse_program(images + fmt::format(R"(
+  expect_calls(split_convolutions,
+               parse_program(images + fmt::format(R"(
     %3:f32[2,2,4,4] = aten::convolution(%0:f32[2,4,4,4], %1:f32[2,4,1,1], %2:f32[2], {0})
-    _, %4:f32[2,4,1,1], %5:f32[2] = aten::convolution_backward(%3:f32[2,2,4,4], %0:f32[2,4,4,4], %1:f32[2,4,1,1], [2], {0}, [false, true, true]))", settings)), R"calls(
+    _, %4:f32[2,4,1,1], %5:f32[2] = aten::convolution_backward(%3:f32[2,2,4,4], %0:f32[2,4,4,4], %1:f32[2,4,1,1], [2], {0}, [false, true, true]))",
+                                                  settings)),
+               R"calls(
     %3:f32[2,2,4,4] = aten::convolution(%0:f32[2,4,4,4], %1:f32[2,4,1,1], none, [1, 1], [0,
         0], [1, 1], false, [0, 0], 1)
     _ = aten::add_.Tensor(%3!:f32[2,2,4,4], %2:f32[2,1,1], 1)
@@ -22,12 +25,15 @@ TEST(SplitConvolutions, GivesTheBiasAndEachGradientACall) {
 }
 
 TEST(ChannelsLast, MovesTheTemporariesThatOnlyTolerantCallsSee) {
-  expect_calls(put_channels_last, parse_program(images + fmt::format(R"(
+  expect_calls(put_channels_last,
+               parse_program(images + fmt::format(R"(
     %3:bf16[2,4,4,4] = aten::_to_copy(%0:f32[2,4,4,4])
     %4:bf16[2,2,4,4] = aten::convolution(%3:bf16[2,4,4,4], %1:bf16[2,4,1,1], none, {})
     %5:bf16[2,2,4,4] = aten::relu(%4:bf16[2,2,4,4])
     %6:bf16[2,2] = aten::mean.dim(%4:bf16[2,2,16], [2], false, none)
-    %7:bf16[2,2,4,4] = aten::flip(%5:bf16[2,2,4,4], [0]))", settings)), R"calls(
+    %7:bf16[2,2,4,4] = aten::flip(%5:bf16[2,2,4,4], [0]))",
+                                                  settings)),
+               R"calls(
     %3:bf16[2,4,4,4]{64,1,16,4} = aten::_to_copy(%0:f32[2,4,4,4])
     %4:bf16[2,2,4,4]{32,1,8,2} = aten::convolution(%3:bf16[2,4,4,4]{64,1,16,4},
         %1:bf16[2,4,1,1], none, [1, 1], [0, 0], [1, 1], false, [0, 0], 1)
@@ -38,23 +44,25 @@ TEST(ChannelsLast, MovesTheTemporariesThatOnlyTolerantCallsSee) {
 
 TEST(ChannelsLast, LeavesFloat32) {
   expect_no_change(put_channels_last, parse_program(images + fmt::format(R"(
-    %3:f32[2,2,4,4] = aten::convolution(%0:f32[2,4,4,4], %1:f32[2,4,1,1], none, {}))", settings)));
+    %3:f32[2,2,4,4] = aten::convolution(%0:f32[2,4,4,4], %1:f32[2,4,1,1], none, {}))",
+                                                                         settings)));
 }
 
-TEST(Matmuls, TakeInABiasAndAReluUnlessAnotherCallSeesTheSum) {
+TEST(FormMatmuls, TakeInABiasAndAReluUnlessAnotherCallSeesTheSum) {
   expect_calls(across_scopes(form_matmuls), parse_program(R"(
     outside %0 64
     %1:f32[4,4] = aten::addmm(%0:f32[4], %0:f32[4,4], %0:f32[4,4]{1,4}, 1, 1)
     %2:f32[4,4] = aten::relu(%1:f32[4,4])
     %3:f32[4,4] = aten::mm(%2:f32[4,4], %0:f32[4,4])
     %4:f32[4,4] = aten::relu(%3:f32[4,4])
-    return %3:f32[4,4], %4:f32[4,4])"), R"calls(
+    return %3:f32[4,4], %4:f32[4,4])"),
+               R"calls(
     stepgraph::matmul_(%2!:f32[4,4], %0:f32[4,4], %0:f32[4,4]{1,4}, %0:f32[4], true)
     stepgraph::matmul_(%3!:f32[4,4], %2:f32[4,4], %0:f32[4,4], none, false)
     %4:f32[4,4] = aten::relu(%3:f32[4,4]))calls");
 }
 
-TEST(Matmuls, LeaveWhatCublasCannotTakeAsItIs) {
+TEST(FormMatmuls, LeaveWhatCublasCannotTakeAsItIs) {
   expect_no_change(across_scopes(form_matmuls), parse_program(R"(
     outside %0 256
     %1:f32[4,4] = aten::addmm(%0:f32[4], %0:f32[4,4], %0:f32[4,4], 2, 1)
@@ -71,7 +79,8 @@ TEST(PadMatmuls, PadsOnceForAMatrixAndItsTranspose) {
     %2:bf16[256,256] = aten::mm(%0:bf16[256,250], %0:bf16[250,256]{1,250})
     %3:bf16[256,250] = aten::mm(%1:bf16[256,256], %0:bf16[256,250])
     %4:bf16[4,3] = aten::mm(%1:bf16[4,3], %0:bf16[3,3])
-    return %2:bf16[256,256], %3:bf16[256,250])"), R"calls(
+    return %2:bf16[256,256], %3:bf16[256,250])"),
+               R"calls(
     stepgraph::loops_([%5!:bf16[256,250]{256,1}], [%0:bf16[64000]], "64000 v0=load.bf16
         store.bf16(v0)")
     stepgraph::loops_([%5!:bf16[256,6]{256,1}+250], [], "1536 v0=constant.f32(0)

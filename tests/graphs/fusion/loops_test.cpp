@@ -15,7 +15,8 @@ TEST(Loops, RoundAsAtenDoesAndLeaveOtherCalls) {
     %1:f32[4,6] = aten::mul.Tensor(%0:f32[4,6], %0:bf16[6])
     %2:bf16[4] = aten::mean.dim(%1:f32[4,6], [1], false, 15)
     %3:f32[4,6] = aten::cumsum(%1:f32[4,6], 0, none)
-    %4:f32[0] = aten::neg(%0:f32[0]))"), R"calls(
+    %4:f32[0] = aten::neg(%0:f32[0]))"),
+               R"calls(
     stepgraph::loops_([%1!:f32[24]], [%0:f32[24], %0:bf16[4,6]{0,1}], "24 v0=load.f32
         v1=load.bf16 v2=mul.f32(v0,v1) store.f32(v2)")
     stepgraph::loops_([%2!:bf16[4,6]{1,0}], [%1:f32[24]], "4x6 v0=load.f32 v1=cast.bf16(v0)
@@ -41,7 +42,8 @@ TEST(ElideCopies, LetsPartsBeWrittenWhereTheyAreJoined) {
     %1:f32[4,4] = aten::mm(%0:f32[4,4], %0:f32[4,4])
     %2:f32[4,4] = aten::exp(%0:f32[4,4])
     %3:f32[4,8] = aten::cat([%1:f32[4,4], %2:f32[4,4]], 1)
-    %4:f32[4,8] = aten::cumsum(%3:f32[4,8], 0, none))"), R"calls(
+    %4:f32[4,8] = aten::cumsum(%3:f32[4,8], 0, none))"),
+               R"calls(
     stepgraph::matmul_(%3!:f32[4,4]{8,1}, %0:f32[4,4], %0:f32[4,4], none, false)
     stepgraph::loops_([%3!:f32[4,4]{8,1}+4], [%0:f32[16]], "16 v0=load.f32 v1=exp.f32(v0)
         store.f32(v1)")
@@ -55,7 +57,8 @@ TEST(ElideCopies, KeepsACopyWhereEitherSideChangesLater) {
       %1:f32[4] = aten::exp(%0:f32[4])
       %2:f32[4] = aten::clone(%1:f32[4], none)
       aten::neg_({}!:f32[4])
-      aten::addcmul_(%0!:f32[4], %1:f32[4], %2:f32[4], 1))", changed)));
+      aten::addcmul_(%0!:f32[4], %1:f32[4], %2:f32[4], 1))",
+                                                       changed)));
   }
 }
 
@@ -65,7 +68,8 @@ TEST(Recompute, ReachesThroughCastsConstantsAndTransposes) {
     %1:f32[4,6] = aten::_to_copy(%0:bf16[4,6])
     %2:f32[] = aten::ones([])
     %3:f32[6,4] = aten::add.Tensor(%1:f32[6,4]{1,6}, %2:f32[], 1)
-    return %3:f32[6,4])"), R"calls(
+    return %3:f32[6,4])"),
+               R"calls(
     stepgraph::loops_([%3!:f32[24]], [%0:bf16[6,4]{1,6}], "24 v0=load.bf16 v1=constant.f32(1)
         v2=add.f32(v0,v1) store.f32(v2)"))calls");
 }
@@ -88,7 +92,8 @@ TEST(Fuse, MergesAChainWithItsRowSumsAndKeepsEachRounding) {
     %2:bf16[4,1] = aten::sum.dim_IntList(%1:bf16[4,6], [1], true, none)
     %3:bf16[4,1] = aten::sqrt(%2:bf16[4,1])
     %4:bf16[4,6] = aten::div.Tensor(%1:bf16[4,6], %3:bf16[4,1])
-    return %4:bf16[4,6])"), R"calls(
+    return %4:bf16[4,6])"),
+               R"calls(
     stepgraph::loops_([%4!:bf16[24]], [%0:bf16[24]], "4x6 v0=load.bf16 v1=exp.f32(v0)
         v2=cast.bf16(v1) v3=row_sum.f32(v2) v4=cast.bf16(v3) v5=sqrt.f32(v4) v6=cast.bf16(v5)
         v7=div.f32(v2,v6) store.bf16(v7)"))calls");
@@ -100,7 +105,8 @@ TEST(Fuse, FoldsAColumnSumIntoItsProducerPastAnotherReader) {
     %1:f32[512,8] = aten::exp(%0:f32[512,8])
     %2:f32[512,8] = aten::cumsum(%1:f32[512,8], 0, none)
     %3:f32[8] = aten::sum.dim_IntList(%1:f32[512,8], [0], false, none)
-    return %2:f32[512,8], %3:f32[8])"), R"calls(
+    return %2:f32[512,8], %3:f32[8])"),
+               R"calls(
     stepgraph::loops_([%1!:f32[4096], %4!:f32[64,8]], [%0:f32[4096]], "512x8 v0=load.f32
         v1=exp.f32(v0) store.f32(v1) column_sum.f32(v1)")
     %2:f32[512,8] = aten::cumsum(%1:f32[512,8], 0, none)
@@ -112,11 +118,14 @@ TEST(Fuse, StopsAtAPathThroughAnotherCallAtAnotherOrderAndAtAFence) {
   const std::string start = "input %0 64\n%1:f32[4,4] = aten::exp(%0:f32[4,4])\n";
   const std::string between = "%2:f32[4,4] = aten::cumsum(%{}:f32[4,4], 0, none){}\n";
   const auto end = [](const char* second) {
-    return fmt::format("%3:f32[4,4] = aten::mul.Tensor(%1:f32[4,4], {})\nreturn %3:f32[4,4]", second);
+    return fmt::format("%3:f32[4,4] = aten::mul.Tensor(%1:f32[4,4], {})\nreturn %3:f32[4,4]",
+                       second);
   };
-  expect_no_change(fuse, lowered(start + fmt::format(fmt::runtime(between), 1, "") + end("%2:f32[4,4]")));
+  expect_no_change(fuse,
+                   lowered(start + fmt::format(fmt::runtime(between), 1, "") + end("%2:f32[4,4]")));
   expect_no_change(fuse, lowered(start + end("%1:f32[4,4]{1,4}")));
-  expect_no_change(fuse, lowered(start + fmt::format(fmt::runtime(between), 0, " fence") + end("%1:f32[4,4]")));
+  expect_no_change(
+      fuse, lowered(start + fmt::format(fmt::runtime(between), 0, " fence") + end("%1:f32[4,4]")));
 }
 
 TEST(Fuse, KeepsScopesApartOnRequestAndNamesWhatItMerged) {
@@ -143,7 +152,8 @@ TEST(InPlace, OverwritesAnInputThatNothingElseReads) {
     stepgraph::loops_([%1!:f32[1000000]], [%1:f32[1000000]], "1000000 v0=load.f32
         v1=exp.f32(v0) store.f32(v1)")
     %3:f32[] = aten::max(%1:f32[1000000]))calls");
-  expect_no_change(write_in_place, lowered(fmt::format(fmt::runtime(text), "%4:f32[] = aten::min(%1:f32[9])")));
+  expect_no_change(write_in_place,
+                   lowered(fmt::format(fmt::runtime(text), "%4:f32[] = aten::min(%1:f32[9])")));
 }
 
 TEST(Batch, JoinsLoopsOfOneKindThatWaitForTheSame) {
@@ -154,7 +164,8 @@ TEST(Batch, JoinsLoopsOfOneKindThatWaitForTheSame) {
     %3:f32[6] = aten::cumsum(%1:f32[6], 0, none)
     %4:bf16[6] = aten::_to_copy(%1:f32[6])
     %5:bf16[6] = aten::_to_copy(%3:f32[6])
-    return %2:bf16[4], %4:bf16[6], %5:bf16[6])"), R"calls(
+    return %2:bf16[4], %4:bf16[6], %5:bf16[6])"),
+               R"calls(
     stepgraph::loops_([%2!:bf16[4], %4!:bf16[6]], [%0:f32[4], %1:f32[6]], "4 v0=load.f32
         store.bf16(v0);6 v0=load.f32 store.bf16(v0)")
     %3:f32[6] = aten::cumsum(%1:f32[6], 0, none)

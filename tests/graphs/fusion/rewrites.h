@@ -19,7 +19,8 @@ using Rewrite = std::function<Program(Program)>;
 
 inline std::string on_one_line(const std::string& text) {
   std::istringstream words(text);
-  return fmt::format("{}", fmt::join(std::vector(std::istream_iterator<std::string>(words), {}), " "));
+  return fmt::format("{}",
+                     fmt::join(std::vector(std::istream_iterator<std::string>(words), {}), " "));
 }
 
 /// The text of its calls, without what they stand for.

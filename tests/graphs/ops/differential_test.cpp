@@ -1,7 +1,7 @@
 #include "stepgraph/executor/compile.h"
+#include "stepgraph/tests/graphs/ops/generated_kernels.h"
 #include "stepgraph/tests/graphs/ops/random_program.h"
 #include "stepgraph/tests/support/devices.h"
-#include "stepgraph/tests/graphs/ops/generated_kernels.h"
 #include "stepgraph/tests/support/tensors.h"
 
 namespace stepgraph {
@@ -17,13 +17,15 @@ testing::AssertionResult is_as_good(const at::Tensor& fused, const at::Tensor& u
     return testing::AssertionFailure() << "it has another type, or is finite elsewhere";
   }
   const at::Tensor finite = unfused.isfinite() & exact.isfinite();
-  const auto size = [&](const at::Tensor& tensor) { return number(at::where(finite, tensor, 0).norm()); };
+  const auto size = [&](const at::Tensor& tensor) {
+    return number(at::where(finite, tensor, 0).norm());
+  };
   const double roundings = 8 * epsilon * std::max(size(exact), std::sqrt(terms));
   const double error = size(fused.to(at::kDouble) - exact);
   const double bound = 2 * size(unfused.to(at::kDouble) - exact) + roundings;
   if (error <= bound) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "its error is " << error << " of " << size(exact)
-                                     << ", and the bound is " << bound;
+  return testing::AssertionFailure()
+         << "its error is " << error << " of " << size(exact) << ", and the bound is " << bound;
 }
 
 // In parts, which can run side by side.
@@ -32,7 +34,8 @@ class FusedPrograms : public testing::TestWithParam<std::tuple<std::string, int>
 INSTANTIATE_TEST_SUITE_P(, FusedPrograms,
                          testing::Combine(testing::Values("cpu", "gpu"), testing::Range(0, 12)),
                          [](const auto& run) {
-                           return std::to_string(std::get<1>(run.param)) + "_" + std::get<0>(run.param);
+                           return std::to_string(std::get<1>(run.param)) + "_" +
+                                  std::get<0>(run.param);
                          });
 
 TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
@@ -52,7 +55,8 @@ TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
     const std::vector<at::Tensor> exact = program.run(true);
     ASSERT_EQ(fused.size(), exact.size());
     for (size_t i = 0; i < fused.size(); ++i) {
-      EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon(), exact[0].numel())) << "result " << i;
+      EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon(), exact[0].numel()))
+          << "result " << i;
     }
   }
 }
@@ -61,7 +65,8 @@ TEST(GeneratedKernels, OfRandomProgramsCompileWithoutADevice) {
   for (int seed = 0; seed < 24; ++seed) {
     const test::RandomProgram program(seed, c10::kCPU);
     const Executor executor([&](const Inputs&) { return program.run(); }, {}, {.check = false});
-    EXPECT_TRUE(test::kernels_compile(executor.plan().program, seed % 2 == 0 ? 80 : 90)) << program.describe();
+    EXPECT_TRUE(test::kernels_compile(executor.plan().program, seed % 2 == 0 ? 80 : 90))
+        << program.describe();
   }
 }
 
@@ -69,7 +74,8 @@ TEST(GpuFusedPrograms, ReachPastTwoToThe31Elements) {
   REQUIRE_GPU();
   constexpr int64_t columns = 1031;
   constexpr int64_t rows = (int64_t{1} << 31) / columns + 999;
-  const at::Tensor big = at::randint(-3, 4, {rows, columns}, at::dtype(at::kBFloat16).device(at::kCUDA));
+  const at::Tensor big =
+      at::randint(-3, 4, {rows, columns}, at::dtype(at::kBFloat16).device(at::kCUDA));
   const at::Tensor shift = at::randint(-3, 4, {columns}, big.options());
   const auto step = [&](const Inputs&) {  // whole numbers, so that any order of sums is exact
     const at::Tensor value = (big + shift).relu() - 1;

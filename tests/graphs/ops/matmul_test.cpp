@@ -56,16 +56,18 @@ struct Matrix {
 };
 
 // With NaN all round it.
-Matrix random_matrix(int64_t batch, int64_t rows, int64_t columns, at::ScalarType type, bool by_rows,
-                     std::mt19937& random) {
+Matrix random_matrix(int64_t batch, int64_t rows, int64_t columns, at::ScalarType type,
+                     bool by_rows, std::mt19937& random) {
   const int64_t offset = random() % 4 == 0 ? 1 : 0;
   const int64_t inner = by_rows ? columns : rows;
   const int64_t leading = random() % 3 == 0 ? inner + offset : (inner + offset + 7) / 8 * 8;
-  const Tensor memory = at::full({batch, by_rows ? rows : columns, leading}, NAN, at::dtype(type).device(at::kCUDA));
+  const Tensor memory =
+      at::full({batch, by_rows ? rows : columns, leading}, NAN, at::dtype(type).device(at::kCUDA));
   const Tensor stored = memory.narrow(2, offset, inner);
   stored.copy_(whole_numbers(stored.sizes(), type, at::kCUDA));
-  return {by_rows ? stored : stored.mT(),
-          {by_rows, leading, memory.stride(0), offset == 0 ? 16 : static_cast<int>(memory.itemsize())}};
+  return {
+      by_rows ? stored : stored.mT(),
+      {by_rows, leading, memory.stride(0), offset == 0 ? 16 : static_cast<int>(memory.itemsize())}};
 }
 
 TEST(GpuSmallMatmuls, AreExactInEachTileTypeAndLayout) {
@@ -77,9 +79,12 @@ TEST(GpuSmallMatmuls, AreExactInEachTileTypeAndLayout) {
     std::mt19937 random(seed);
     const auto size = [&] { return sizes.at(random() % sizes.size()); };
     const auto [element, type] = types.at(seed % 3);
-    MatmulShape shape{element, true, std::array<int64_t, 3>{1, 3, 40}.at(random() % 3), size(), size(), size()};
-    const Matrix left = random_matrix(shape.batch, shape.rows, shape.depth, type, seed % 2 == 0, random);
-    const Matrix right = random_matrix(shape.batch, shape.depth, shape.columns, type, seed % 4 < 2, random);
+    MatmulShape shape{element, true,   std::array<int64_t, 3>{1, 3, 40}.at(random() % 3),
+                      size(),  size(), size()};
+    const Matrix left =
+        random_matrix(shape.batch, shape.rows, shape.depth, type, seed % 2 == 0, random);
+    const Matrix right =
+        random_matrix(shape.batch, shape.depth, shape.columns, type, seed % 4 < 2, random);
     const Matrix out = random_matrix(shape.batch, shape.rows, shape.columns, type, true, random);
     const Tensor bias = whole_numbers({shape.columns}, type, at::kCUDA);
     shape.out = out.layout;
@@ -91,8 +96,10 @@ TEST(GpuSmallMatmuls, AreExactInEachTileTypeAndLayout) {
     const Tensor all = out.values.as_strided({shape.batch * out.layout.batch_stride}, {1}, 0);
     for (const MatmulTile& tile : small_matmul_tiles(shape)) {
       all.fill_(NAN);
-      launch_small_matmul(shape, tile, {out.values.data_ptr(), left.values.data_ptr(), right.values.data_ptr(), bias.data_ptr()},
-                          c10::cuda::getCurrentCUDAStream());
+      launch_small_matmul(
+          shape, tile,
+          {out.values.data_ptr(), left.values.data_ptr(), right.values.data_ptr(), bias.data_ptr()},
+          c10::cuda::getCurrentCUDAStream());
       EXPECT_TRUE(test::is_close(out.values, shape.relu ? sums.relu() : sums)) << shape.key();
       EXPECT_EQ(test::number(all.isfinite().sum()), sums.numel()) << shape.key();
     }

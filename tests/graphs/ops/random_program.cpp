@@ -90,14 +90,16 @@ const auto calls = std::to_array<Call>({
     {"transpose", [](X x) { return (x.a.t().contiguous() * 2).t() + x.b; }},
     {"reshape", [](X x) { return x.a.t().reshape(x.a.sizes()) + x.shift; }},
     {"rotation", rotation},
-    {"stack", [](X x) { return at::stack({x.a, x.c}, 1).select(1, 1) - at::stack({x.a, x.c}).mean(0); }},
+    {"stack",
+     [](X x) { return at::stack({x.a, x.c}, 1).select(1, 1) - at::stack({x.a, x.c}).mean(0); }},
     {"part", partial_write},
     {"row_mean", [](X x) { return x.b * (x.a.pow(2).mean(1, true) + 1).rsqrt(); }},
     {"column_mean", [](X x) { return x.b - x.a.mean(0); }},
     {"sum", [](X x) { return x.b + (x.a / std::max<int64_t>(x.a.numel(), 1)).sum(); }},
     {"softmax", [](X x) { return x.a.softmax(1) + x.b.log_softmax(1) / 8; }},
     {"softmax_down", [](X x) { return x.a.softmax(0); }},
-    {"layer_norm", [](X x) { return at::layer_norm(x.a + x.c, {x.columns()}, x.scale, x.shift, 1e-2); }},
+    {"layer_norm",
+     [](X x) { return at::layer_norm(x.a + x.c, {x.columns()}, x.scale, x.shift, 1e-2); }},
     {"rms_norm", [](X x) { return at::rms_norm(x.a, {x.columns()}, x.scale, 1e-2); }},
     {"batch_norm", batch_norm},
     {"mean_class_loss", [](X x) { return class_loss(x, at::Reduction::Mean); }},
@@ -168,15 +170,16 @@ RandomProgram::RandomProgram(uint64_t seed, c10::Device device) : seed_(seed) {
 std::vector<Tensor> RandomProgram::run(bool exact) const {
   std::mt19937_64 random(seed_ + 1);
   std::vector<Tensor> leaves = leaves_;
-  for (Tensor& leaf : leaves) leaf = (exact ? leaf.to(at::kDouble) : leaf).detach().requires_grad_();
+  for (Tensor& leaf : leaves)
+    leaf = (exact ? leaf.to(at::kDouble) : leaf).detach().requires_grad_();
   std::vector<Tensor> values(leaves.begin(), leaves.begin() + 3);
   for (const size_t call : calls_) {
     const Tensor a = random() % 4 == 0 ? one_of(values, random) : values.back();
     const Tensor b = one_of(values, random);
     const at::ScalarType type = one_of(types_, random);
-    values.push_back(calls.at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
-                                          leaves[4][0].to(a.dtype()), labels_,
-                                          exact ? at::kDouble : type}));
+    values.push_back(
+        calls.at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
+                             leaves[4][0].to(a.dtype()), labels_, exact ? at::kDouble : type}));
   }
   std::vector<Tensor> results{values.back().detach(), one_of(values, random).detach()};
   for (const Tensor& gradient :
