@@ -7,9 +7,8 @@ namespace stepgraph {
 std::shared_ptr<int> make_device_flag() {
   constexpr size_t page = size_t{64} << 10;  // so that no other data moves with it
   constexpr std::string_view doing = "making a flag for the GPU";
-  int gpu = 0;
+  const int gpu = current_gpu();
   int concurrent = 0;
-  check_cuda(cudaGetDevice(&gpu), doing);
   check_cuda(cudaDeviceGetAttribute(&concurrent, cudaDevAttrConcurrentManagedAccess, gpu), doing);
   std::shared_ptr<void> memory;
   if (concurrent != 0) {

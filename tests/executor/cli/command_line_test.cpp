@@ -249,5 +249,19 @@ TEST_P(Reports, BenchTimesWhatItIsAskedFor) {
   }
 }
 
+TEST_P(Reports, BenchProfilesEachCall) {
+  const SmallFile file;
+  const json answer =
+      Child({"bench", file.path(), device_flag(device()), "--profile", "--json"}).answer();
+  EXPECT_GT(answer.at("bytes_per_us"), 0);
+  double operations = 0;
+  for (const json& call : answer.at("calls")) {
+    EXPECT_GT(call.at("limit_us"), 0) << call;
+    operations += call.at("operations").get<double>();
+  }
+  EXPECT_GT(operations, 0);
+  EXPECT_EQ(Child({"bench", file.path(), "--profile", "--only=eager"}).code(), 2);
+}
+
 }  // namespace
 }  // namespace stepgraph::cli
