@@ -180,6 +180,7 @@ struct Executor::State {
     gates += variant->gates;
     variant->gradients.after_replay();
     for (const auto& [optimizer, updated] : variant->updates) optimizer->push(updated);
+    variant->outside.note_writes();
     variant->copies.after_replay();
     for (const int i : variant->written_inputs) {
       if (staged[i].is_same(given[i])) continue;

@@ -64,6 +64,9 @@ OutsideWatch::OutsideWatch(const Recording& first, const Recording& second) {
     Watched& watched = watched_[found->second];
     const size_t held = watched.anchor->add(tensor);
     watched.tensors.push_back({held, &watched.anchor->tensor(held), tensor.requires_grad()});
+    if (tensor.requires_grad() && writes(tensor)) {
+      written_weights_.push_back(watched.anchor->tensor(held).unsafeGetTensorImpl());
+    }
   }
   for (const auto& [storage, scalar] : second.host_scalars) {
     if (!first.host_scalars.contains(storage)) continue;
@@ -106,6 +109,10 @@ void OutsideWatch::check(const Watched& watched) {
       "the step was compiled, and the graph would go on with the old one. Change it in place, with "
       "copy_, or pass it as an input.",
       watched.user));
+}
+
+void OutsideWatch::note_writes() const {
+  for (c10::TensorImpl* weight : written_weights_) weight->bump_version();
 }
 
 bool OutsideWatch::writes(const at::Tensor& tensor) const {

@@ -25,6 +25,9 @@ class OutsideWatch {
   /// graph has it. Any other change is an Error, and so is a tensor that only executors still hold.
   void check() const;
 
+  /// Moves the version counters of the weights that the step writes, as eager does.
+  void note_writes() const;
+
   /// Whether the step writes, or touches at all, the storage of this tensor.
   bool writes(const at::Tensor& tensor) const;
   bool touches(const at::Tensor& tensor) const;
@@ -51,6 +54,7 @@ class OutsideWatch {
   static void check(const Watched& watched);
 
   std::vector<Watched> watched_;
+  std::vector<c10::TensorImpl*> written_weights_;  // the anchors hold them
   std::vector<FrozenScalar> scalars_;
   std::unordered_set<const c10::StorageImpl*> touched_;
   std::unordered_set<const c10::StorageImpl*> written_;

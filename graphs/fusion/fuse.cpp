@@ -136,12 +136,22 @@ class Fuser {
     return false;
   }
 
+  // A part of a buffer that nothing has written may be loaded, but only after its first write.
+  bool loads_what_it_starts(const Loop& loop, int first) const {
+    return std::ranges::any_of(loop.values, [&](const Instruction& value) {
+      const int buffer = value.view.buffer;
+      return has_view(value.op) && draft_.buffer(buffer).role == Buffer::Role::temporary &&
+             draft_.writes(first, buffer) && !draft_.reads(first, buffer) &&
+             *draft_.users(buffer).begin() == first;
+    });
+  }
+
   bool try_merge(Place first, Place second, const std::set<int>& ancestors) {
     const Entry& earlier = draft_[*first];
     const int entry = *second;
     if (keep_scopes_ && !same_scope(earlier.node, draft_[entry].node)) return false;
     std::optional<Loop> loop = merged(*earlier.loop, *draft_[entry].loop);
-    if (!loop) return false;
+    if (!loop || loads_what_it_starts(*loop, *first)) return false;
     std::erase_if(loop->effects, [&](const Instruction& effect) {
       const int buffer = effect.view.buffer;
       return effect.op == Op::store && draft_.is_private(buffer) &&

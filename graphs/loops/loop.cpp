@@ -43,6 +43,16 @@ bool stores_each_once(const Loop& loop, const Instruction& store) {
           repeats_along_rows(store.view, loop) && loop.per_row()[store.arguments[0]]);
 }
 
+bool has_one_index_each_row(const Loop& loop) {
+  if (loop.columns == 0) return true;
+  const std::vector<bool> per_row = loop.per_row();
+  const auto fits = [&](const Instruction& user) -> bool {
+    if (user.op == Op::pick) return per_row[user.arguments[1]];
+    return (user.op != Op::gather && user.op != Op::scatter_add) || per_row[user.arguments[0]];
+  };
+  return std::ranges::all_of(loop.values, fits) && std::ranges::all_of(loop.effects, fits);
+}
+
 }  // namespace
 
 bool Instruction::operator==(const Instruction& other) const {
@@ -171,6 +181,7 @@ bool is_sound(const Loop& loop) {
     sound = sound && is_supported(access.view.dtype) && access.view.numel() > 0 &&
             (!is_element_access(access.op) || split_at(access.view, loop.columns));
   });
+  sound = sound && has_one_index_each_row(loop);
   for (const Instruction& effect : loop.effects) {
     if (!sound || !has_view(effect.op)) continue;
     sound = effect.op != Op::store || stores_each_once(loop, effect);

@@ -38,6 +38,18 @@ Rule binary(Op op, Types types = Types::any) {
   return rule(types, [=](const Operands& x) { return apply(op, {x[0], x[1]}); }, 2);
 }
 
+// Of a wider second operand with one element, ATen's CPU kernels keep digits that its GPU ones
+// drop.
+Rule product(Op op, Types types) {
+  const auto formula = [=](const Operands& x) {
+    const View* by = x.site().node().arguments[1].get<View>();
+    need(by == nullptr || by->numel() > 1 || by->dtype == x.common() ||
+         loops::widened(x.common()) == x.common() || !loops::is_floating(x.common()));
+    return apply(op, {x[0], x[1]});
+  };
+  return rule(types, formula, 2);
+}
+
 Rule comparison(Op op, bool swapped) {
   return [=](Site& site) {
     write(site, promoted_type(site, 2), [&](const Operands& x) {
@@ -51,6 +63,7 @@ Rule sum(size_t first, size_t second, double sign) {
   const auto formula = [=](const Operands& x) {
     const double alpha = x.site().number(2);
     if (alpha == 1) return apply(sign > 0 ? Op::add : Op::sub, {x[first], x[second]});
+    need(x.common() != DType::boolean);
     return apply(Op::add_product, {x[first], x[second], x[second].like(sign * alpha)});
   };
   return rule(Types::any, formula, 2);
@@ -202,8 +215,8 @@ Rules elementwise_rules() {
         {"add" + overload, sum(0, 1, 1)},
         {"sub" + overload, sum(0, 1, -1)},
         {"rsub" + overload, sum(1, 0, -1)},
-        {"mul" + overload, binary(Op::mul)},
-        {"div" + overload, binary(Op::div, Types::floating)},
+        {"mul" + overload, product(Op::mul, Types::any)},
+        {"div" + overload, product(Op::div, Types::floating)},
         {"eq" + overload, comparison(Op::eq, false)},
         {"ne" + overload, comparison(Op::ne, false)},
         {"lt" + overload, comparison(Op::lt, false)},

@@ -10,6 +10,7 @@ void reduce(Site& site, int64_t reduction, const std::function<Value(Value, Valu
   const View& input = site.tensor(0);
   const View& result = site.result();
   need(loops::is_floating(result.dtype) && input.sizes == site.tensor(1).sizes);
+  need(input.dtype == result.dtype || size_of(input.dtype) < size_of(result.dtype));
   const auto losses = [&](Builder& b) {
     return std::vector{formula(b.load(input).to(result.dtype), b.load(site.tensor(1)))};
   };

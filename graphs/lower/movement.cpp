@@ -8,6 +8,8 @@ namespace {
 
 void fill(Site& site, const View& tensor, double number) {
   need(loops::is_floating(tensor.dtype) || std::isfinite(number));
+  if (tensor.dtype == DType::boolean) number = number != 0 ? 1 : 0;
+  if (!loops::is_floating(tensor.dtype)) number = std::trunc(number) + 0.0;  // never -0
   Builder builder(tensor);
   builder.store(tensor, builder.constant(number, loops::widened(tensor.dtype)));
   site.emit(builder);

@@ -113,16 +113,21 @@ class Channels {
     if (site_.returns(result)) b.store(along(site_.result(result)), value);
   }
 
-  // One element of each channel, from the middle of an image. Sums of differences from it do not
-  // cancel where the mean is far larger than the deviation.
-  View sample() const {
-    View view = input_;
-    for (size_t i = 0; i < others_.size(); ++i) {
-      if (!others_[i]) continue;
-      view.offset += view.sizes[i] / 2 * view.strides[i];
-      view.sizes[i] = 1;
-    }
-    return view;
+  // The median of three elements of each channel. Sums of differences from it do not cancel where
+  // the mean is far larger than the deviation, nor where one of the three is an outlier.
+  Value typical(Builder& b) const {
+    const auto sample = [&](int64_t quarters) {
+      View view = input_;
+      for (size_t i = 0; i < others_.size(); ++i) {
+        if (!others_[i]) continue;
+        view.offset += view.sizes[i] * quarters / 4 * view.strides[i];
+        view.sizes[i] = 1;
+      }
+      return b.load(view);
+    };
+    const std::vector outer{sample(1), sample(3)};
+    const Value capped = apply(Op::minimum, {sample(2), apply(Op::maximum, outer)});
+    return apply(Op::maximum, {capped, apply(Op::minimum, outer)});
   }
 
  private:
@@ -156,12 +161,12 @@ void batch_norm(Site& site) {
     sum_over(
         site, input, channels.others(),
         [&](Builder& b) {
-          const Value apart = b.load(input) - b.load(channels.sample());
+          const Value apart = b.load(input) - channels.typical(b);
           return std::vector{apart, apart * apart};
         },
         [&](Builder& b, const std::vector<Value>& sums) {
           const Value shift = sums[0] / count;
-          const Value mean = b.load(channels.sample()) + shift;
+          const Value mean = channels.typical(b) + shift;
           const Value variance =
               apply(Op::maximum, {add_product(sums[1] / count, -shift, shift), shift.like(0)});
           finish(b, mean, variance);

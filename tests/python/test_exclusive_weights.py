@@ -43,6 +43,10 @@ def replace(learner):
     learner.model[0].weight.data = learner.model[0].weight.data * 2
 
 
+def halve_in_another_executor(learner):
+    stepgraph.compile(lambda _: halve(learner), learner.x)()
+
+
 CHANGES = {
     "nothing": lambda learner: None,
     "in place": halve,
@@ -50,6 +54,7 @@ CHANGES = {
     "new memory": replace,
     "eager step": lambda learner: learner.step(learner.x),
     "another variant": lambda learner: learner.executor(learner.x[:4]),
+    "another executor": halve_in_another_executor,
     "verify": lambda learner: learner.executor.verify(),
 }
 
@@ -64,3 +69,10 @@ def test_kept_casts_follow_each_change_that_moves_a_version(device, change):
             assert torch.equal(kept.executor(kept.x), fresh.executor(fresh.x))
         CHANGES[change](kept)
         CHANGES[change](fresh)
+
+
+def test_an_eager_collective_moves_the_version(device):
+    weight = nn.Parameter(torch.ones(4, device=device))
+    communicator = stepgraph.Communicator.from_environment(device=device)
+    communicator.broadcast(weight, 0).synchronize()
+    assert weight._version > 0
