@@ -24,7 +24,8 @@ from torch_peers import TORCH_PEERS
 from workloads import WORKLOADS
 
 OURS = "stepfile"
-CONTENDERS = [*TORCH_PEERS, "jax", OURS]
+BEST = "best"
+CONTENDERS = [*TORCH_PEERS, BEST, "jax", OURS]
 JAX_WORKLOADS = ("mlp", "gpt-11m", "gpt2-124m")
 # One pair compiles nothing, and the other compiles the same kernels.
 SHARES_PROCESS_WITH = {"eager": "graph", "reduce-overhead": "compile+graph"}
@@ -38,6 +39,8 @@ def build_step(peer: str, workload: str) -> Step:
         import jax_peer
 
         return jax_peer.build(workload, WORKLOADS[workload])
+    if peer == BEST:
+        peer = "autotune+graph" if workload in WORKLOADS else "compile+graph"
     return TORCH_PEERS[peer].build((WORKLOADS | LIBRARY_MODELS)[workload])
 
 
@@ -76,6 +79,12 @@ def peer_process(workload: str, peers: list[str]) -> Iterator[Connection]:
         process.join()
 
 
+def note(results: Results, workload: str, contender: str, figures: Figures) -> None:
+    """Prints them at once, so that a race that is cut short still gives what it has timed."""
+    results[workload][contender] = figures
+    print(f"{workload}, {contender}: {json.dumps(figures)}", file=sys.stderr, flush=True)
+
+
 def race_peers(workloads: list[str], peers: list[str]) -> Results:
     """Returns once every peer process has ended. One that dies leaves its figures out."""
     results: Results = {workload: {} for workload in workloads}
@@ -93,16 +102,18 @@ def race_peers(workloads: list[str], peers: list[str]) -> Results:
         for workload, pipe in turns:
             with suppress(EOFError, ConnectionError):
                 pipe.send("go")
-                results[workload].update(pipe.recv())
+                for peer, figures in pipe.recv().items():
+                    note(results, workload, peer, figures)
     return results
 
 
 def race_stepfile(program: Path, results: Results) -> None:
-    for workload, row in results.items():
+    for workload in results:
         if workload not in WORKLOADS:
             continue
         try:
-            device, row[OURS] = stepfile.bench(program, workload)
+            device, figures = stepfile.bench(program, workload)
+            note(results, workload, OURS, figures)
             print(f"{workload}, {OURS} ran on {device}", file=sys.stderr)
         except stepfile.BenchError as error:
             print(f"{workload}, {OURS} failed: {error}", file=sys.stderr)
