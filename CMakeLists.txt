@@ -16,7 +16,8 @@ function(stepgraph_objects name)
   set(plain ${sources})
   string(JOIN "|" without_torch ^support/ tests/support/text kernels/ "graphs/(program|passes|plan|loops|lower|fusion)/"
          "executor/(comparison|stepfile/|data/(csv/|row_order|text_file)|optim/schedule)"
-         "executor/cli/(command_line|console|progress|request)"
+         "executor/(report/|checkpoint/(manifest|shelf)|formats/(array|npy|safetensors|tokens))"
+         "executor/cli/(train/run_folder|command_line|console|progress|request)"
          "collectives/(membership|reduction|rendezvous/(peers|process|sockets)|watchdog/)")
   list(FILTER plain INCLUDE REGEX "${without_torch}")
   list(FILTER sources EXCLUDE REGEX "${without_torch}")
@@ -34,7 +35,8 @@ get_target_property(sources library_torch SOURCES)
 list(REMOVE_ITEM sources executor/cli/main.cpp)
 set_target_properties(library_torch PROPERTIES SOURCES "${sources}")
 stepgraph_embed_device_sources("${CMAKE_BINARY_DIR}/device_sources.cpp")
-add_library(stepgraph_library SHARED "${CMAKE_BINARY_DIR}/device_sources.cpp"
+stepgraph_embed_page("${CMAKE_BINARY_DIR}/page.cpp")
+add_library(stepgraph_library SHARED "${CMAKE_BINARY_DIR}/device_sources.cpp" "${CMAKE_BINARY_DIR}/page.cpp"
             $<TARGET_OBJECTS:library_plain> $<TARGET_OBJECTS:library_torch>)
 add_library(stepgraph::stepgraph ALIAS stepgraph_library)
 set_target_properties(stepgraph_library PROPERTIES OUTPUT_NAME stepgraph)

@@ -21,6 +21,7 @@ namespace {
 
 constexpr const char* loopback = "127.0.0.1";
 constexpr int most_ranks = 1024;
+constexpr int interrupted = Process::signal_base + SIGINT;
 constexpr int out_of_time = 124;  // as timeout(1) has it
 
 // Catches one signal while it lives.
@@ -93,16 +94,22 @@ int supervise(std::list<Process>& ranks, const SignalTraps& traps, const LaunchO
   std::optional<Clock::time_point> deadline;  // of the next, harder, request to stop
   int next_signal = SIGTERM;
   while (true) {
-    ranks.remove_if([&result](Process& rank) {
+    const auto saving = [&] {
+      return options.time_to_save && (result == 0 || result == interrupted);
+    };
+    ranks.remove_if([&](Process& rank) {
       const std::optional<int> code = rank.exit_code();
-      if (code && result == 0) result = *code;
+      if (code.value_or(0) != 0 && (result == 0 || saving())) result = *code;
       return code.has_value();
     });
     if (ranks.empty()) return result;
 
     const int caught = std::max(traps.interrupt.forward(ranks), traps.terminate.forward(ranks));
     const Clock::time_point now = Clock::now();
-    if (!deadline && (result != 0 || caught != 0)) deadline = now + options.grace;
+    if (result != 0 || caught != 0) {
+      const Clock::time_point latest = now + (saving() ? *options.time_to_save : options.grace);
+      deadline = std::min(deadline.value_or(latest), latest);
+    }
     if (!deadline && options.time_limit && now - start > *options.time_limit) deadline = now;
     if (deadline && now >= *deadline) {
       if (result == 0) result = caught != 0 ? Process::signal_base + caught : out_of_time;

@@ -19,6 +19,9 @@ struct LaunchOptions {
   std::optional<std::filesystem::path> log_folder;
   /// More variables for every rank.
   std::map<std::string, std::string> environment;
+  /// For ranks that save when they are asked to stop: it replaces the first `grace` after a signal,
+  /// or after a rank's exit code 130. Any other failure then outranks that code.
+  std::optional<std::chrono::milliseconds> time_to_save;
 };
 
 /// Runs `ranks` copies of the program `argv` on this machine, hosts their store on loopback, and

@@ -8,6 +8,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>
 
+#include "stepgraph/executor/checkpoint/checkpoint.h"
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/check.h"
 #include "stepgraph/executor/compiler/failures.h"
@@ -90,7 +91,10 @@ struct Executor::State {
       if (std::uncaught_exceptions() > 0 && queue.is_stuck()) {
         for (const auto& variant : variants) variant->collectives.give_up();
       }
-      if (queue.outwait() && !failure) guarded([&] { queue.drain(); });
+      if (queue.outwait() && !failure) {
+        guarded([&] { queue.drain(); });
+        for (const auto& optimizer : context.optimizers) optimizer->settle_counts();
+      }
     } catch (const std::exception&) {
       // Ignore it: what mattered was to set the optimizers' step counts right.
     }
@@ -165,7 +169,8 @@ struct Executor::State {
     std::vector<at::Tensor> outputs = make_outputs(variant->plan.program, context.device);
     variant->gradients.before_replay();
     variant->copies.before_replay();
-    if (job) job->begin_step();
+    const bool ends_step = !job || job->ends_step(inputs);
+    if (job && ends_step) job->begin_step();
     for (const auto& optimizer : context.optimizers) optimizer->pull();
 
     events->begin(replays + 1, variant->collectives, timed);
@@ -177,6 +182,7 @@ struct Executor::State {
       if (timed) events->cpu_time = Clock::now() - start;
     }
     ++replays;
+    if (ends_step) ++steps;
     gates += variant->gates;
     variant->gradients.after_replay();
     for (const auto& [optimizer, updated] : variant->updates) optimizer->push(updated);
@@ -221,7 +227,8 @@ struct Executor::State {
   LaunchQueue queue;
   Inputs last_inputs;
   int64_t replays = 0;
-  int64_t gates = 0;  // in those
+  int64_t steps = 0;  // fewer where a step file accumulates
+  int64_t gates = 0;  // in the replays
   std::optional<Damage> damage;
   std::optional<std::string> failure;
   std::atomic<bool> timing;
@@ -273,19 +280,25 @@ Replay Executor::replay(const Inputs& inputs) {
 
 Replay Executor::replay() {
   const std::scoped_lock lock(state_->mutex);
-  return state_->job ? replay(state_->job->next_inputs()) : replay(state_->last_inputs);
+  if (!state_->job) return replay(state_->last_inputs);
+  while (true) {
+    const Inputs inputs = state_->job->next_inputs();
+    Replay launched = replay(inputs);
+    if (state_->job->ends_step(inputs)) return launched;
+  }
 }
 
 void Executor::synchronize() {
   const std::scoped_lock lock(state_->mutex);
   state_->guarded([&] { state_->queue.drain(); });
+  for (const auto& optimizer : state_->context.optimizers) optimizer->settle_counts();
 }
 
 int64_t Executor::whole_steps() {
   const std::scoped_lock lock(state_->mutex);
   try {
     synchronize();
-    return state_->replays;
+    return state_->steps;
   } catch (const CollectiveError&) {
     if (!state_->damage->torn.empty()) throw Error(state_->damage->str());
     return state_->damage->whole_steps;
@@ -331,6 +344,30 @@ int64_t Executor::skipped_updates() const {
   for (const auto& optimizer : state_->context.optimizers)
     count += optimizer->skipped().item<int64_t>();
   return count;
+}
+
+Timeline Executor::timeline(size_t variant) {
+  const std::scoped_lock lock(state_->mutex);
+  const Plan& planned = plan(variant);
+  const at::Tensor& clock = state_->variants[variant]->clock;
+  if (!clock.defined()) throw Error("Compile with the option `timeline` to get a timeline.");
+  synchronize();
+  const at::Tensor readings = clock.cpu();
+  if (!readings.any().item<bool>()) throw Error("There is no timeline before the first replay.");
+  return make_timeline(planned, std::span(readings.const_data_ptr<int64_t>(), readings.numel()),
+                       device().is_cpu());
+}
+
+void Executor::save(const std::filesystem::path& folder) {
+  const std::scoped_lock lock(state_->mutex);
+  synchronize();
+  checkpoint::save(job(), folder);
+}
+
+void Executor::load(const std::filesystem::path& folder) {
+  const std::scoped_lock lock(state_->mutex);
+  synchronize();
+  checkpoint::restore(job(), folder);
 }
 
 void Executor::enable_timing() {

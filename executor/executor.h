@@ -12,6 +12,7 @@
 #include "stepgraph/executor/options.h"
 #include "stepgraph/executor/replay.h"
 #include "stepgraph/graphs/plan/plan.h"
+#include "stepgraph/graphs/plan/timeline.h"
 
 namespace stepgraph {
 
@@ -36,7 +37,8 @@ class Executor {
   /// on the host are copied before it returns. Throws InputError, with nothing changed, for inputs
   /// that were not prepared.
   Replay replay(const Inputs& inputs);
-  /// The same on the step file's next batch, or else on the last inputs again.
+  /// The same on the last inputs again. For a step file it is the next step, with all its
+  /// micro-batches, and the handle is that of the last.
   Replay replay();
 
   /// Adds a graph for inputs like `example`, unless there is one. It shares the weights, the
@@ -59,6 +61,17 @@ class Executor {
   std::string explain(size_t variant = 0) const;
   /// How many updates of its optimizers an infinite gradient has called off. It waits for the GPU.
   int64_t skipped_updates() const;
+
+  /// Waits, and returns when each call of a variant's last replay ran. It needs the option
+  /// `timeline`.
+  Timeline timeline(size_t variant = 0);
+
+  /// Waits, and writes a checkpoint of a step file's run to a new folder. All ranks call it
+  /// together.
+  void save(const std::filesystem::path& folder);
+  /// Goes on from a checkpoint. One that is damaged or does not fit is an InputError, and changes
+  /// nothing.
+  void load(const std::filesystem::path& folder);
 
   /// Safe from any thread at any time. A replay keeps the setting that it was launched with.
   void enable_timing();

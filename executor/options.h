@@ -21,6 +21,7 @@ namespace stepgraph {
 
 class AdoptedOptimizer;
 class Communicator;
+class Dataset;
 
 struct CompileOptions {
   /// The SGD, Adam and AdamW optimizers that the step passes to `update`. They must outlive the
@@ -60,6 +61,8 @@ struct CompileOptions {
   /// Promises that each change to a weight between replays moves its version counter, which a write
   /// through `data` or a pointer does not. The update then writes the next step's 16-bit weights.
   bool exclusive_weights = false;
+  /// Reads the clock after each call, for Executor::timeline. That slows each by about 1 µs.
+  bool timeline = false;
 };
 
 /// For a step that comes from a step file.
@@ -72,6 +75,8 @@ struct JobOptions {
   std::shared_ptr<Communicator> communicator;
   /// Passes to leave out, and more to run. The file sets the bucket size.
   PassOptions passes;
+  /// The data of another job of this file, which then need not be read again.
+  std::shared_ptr<Dataset> dataset;
 };
 
 }  // namespace stepgraph

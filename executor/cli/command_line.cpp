@@ -10,6 +10,7 @@
 
 #include "stepgraph/collectives/launch.h"
 #include "stepgraph/executor/cli/commands.h"
+#include "stepgraph/executor/cli/train/run_folder.h"
 #include "stepgraph/graphs/passes/passes.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/environment.h"
@@ -28,9 +29,11 @@ bool wants_gpu(const Request& request) {
   return gpu_count() > 0;
 }
 
-int start_ranks(int ranks, std::vector<std::string> arguments, const Console& console) {
+int start_ranks(int ranks, std::vector<std::string> arguments, const Console& console, bool saves) {
+  LaunchOptions options;
+  if (saves) options.time_to_save = std::chrono::minutes(10);
   arguments.insert(arguments.begin(), std::filesystem::read_symlink("/proc/self/exe"));
-  return console.relay([&] { return launch_ranks(ranks, arguments); });
+  return console.relay([&] { return launch_ranks(ranks, arguments, options); });
 }
 
 int run_request(const Request& request, const std::vector<std::string>& arguments,
@@ -46,7 +49,13 @@ int run_request(const Request& request, const std::vector<std::string>& argument
 
   const bool on_gpu = wants_gpu(request);
   const bool has_file = request.command != Command::collectives;
-  const StepFile file = has_file ? load_step_file(request.file, request.overrides) : StepFile();
+  const bool predicts = request.command == Command::predict;
+  if (predicts && ranks > 1) throw InputError("predict runs on one rank. Leave --ranks out.");
+  const StepFile file =
+      has_file ? (predicts ? describe_step_file : load_step_file)(request.file, request.overrides)
+               : StepFile();
+  const bool saves = request.command == Command::train && !request.out.empty();
+  if (saves && environment.rank.value_or(0) == 0) RunFolder::check(request.out, request.resume);
   const Context context{request,
                         console,
                         file,
@@ -67,11 +76,12 @@ int run_request(const Request& request, const std::vector<std::string>& argument
   if (shares) console.note("Ranks share a GPU. The results are right, but it is very slow.");
   if (ranks > 1 && !is_rank) {
     if (has_file) check_input(file, ranks);
-    return start_ranks(ranks, arguments, console);
+    return start_ranks(ranks, arguments, console, saves);
   }
   if (!on_gpu && request.device.empty()) console.note("There is no GPU, so this runs on the CPU.");
   if (!has_file) return collectives_command(context);
   if (request.command == Command::train) return train_command(context);
+  if (predicts) return predict_command(context);
   if (request.command == Command::verify) return verify_command(context);
   if (request.profile) return profile_command(context);
   return request.command == Command::plan ? plan_command(context) : bench_command(context);

@@ -9,6 +9,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "stepgraph/executor/checkpoint/weights.h"
 #include "stepgraph/executor/cli/progress.h"
 #include "stepgraph/executor/job/fit.h"
 #include "stepgraph/executor/job/job.h"
@@ -30,6 +31,7 @@ CheckedInput checked_input(const StepFile& file, int ranks) {
   std::shared_ptr<Dataset> dataset = load_dataset(file, ranks);
   ModelSummary model = check_model(file, dataset->layout(), ranks);
   check_fit(file, model, *dataset, ranks);
+  if (file.weights) checkpoint::starting_weights(file, model);
   return {std::move(dataset), std::move(model)};
 }
 

@@ -36,6 +36,7 @@ int verify_command(const Context& context);
 int plan_command(const Context& context);
 int bench_command(const Context& context);
 int profile_command(const Context& context);
+int predict_command(const Context& context);
 int collectives_command(const Context& context);
 
 /// The topologies that make sense for this file.

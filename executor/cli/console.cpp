@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <system_error>
@@ -26,6 +27,8 @@ constexpr std::string_view interrupted_answer = "{\"error\": \"Interrupted.\"}\n
 // What the signal handler reads.
 std::atomic<int> answer_file = no_file;  // until the answer is given
 std::atomic<bool> speaks = true;
+std::atomic<bool> defers = false;
+std::atomic<std::chrono::steady_clock::time_point> asked_at{};
 
 int checked(int result, std::string_view doing) {
   if (result >= 0) return result;
@@ -47,14 +50,30 @@ void write_if_ready(int file, std::string_view text) {
   [[maybe_unused]] const ssize_t written = write(file, text.data(), text.size());
 }
 
-// A run keeps nothing that an orderly end would save, and the driver clears up the GPU.
-void end_now(int /*signal*/) {
+// The driver clears up the GPU.
+void end_now() {
   if (speaks.exchange(false)) {
     write_if_ready(STDERR_FILENO,
                    isatty(STDERR_FILENO) != 0 ? "\nInterrupted.\n" : "Interrupted.\n");
     write_if_ready(answer_file.exchange(no_file), interrupted_answer);
   }
   _exit(interrupted);
+}
+
+// A launcher passes on a signal that its ranks may have had too, and repeats SIGTERM.
+void on_signal(int number) {
+  const int cause = errno;
+  const auto now = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point first;
+  if (!defers) end_now();
+  if (asked_at.compare_exchange_strong(first, now)) {
+    if (speaks)
+      write_if_ready(STDERR_FILENO,
+                     "\nSaving at the end of the step. Ctrl-C again ends at once.\n");
+  } else if (number == SIGINT && now - first > std::chrono::seconds(1)) {
+    end_now();
+  }
+  errno = cause;
 }
 
 void give_answer(std::string_view text) {
@@ -77,9 +96,19 @@ Console::Console(bool json) : json_(json) {
     dup2(STDERR_FILENO, STDOUT_FILENO);
   }
   struct sigaction action{};
-  action.sa_handler = end_now;
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
   sigfillset(&action.sa_mask);
   for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));  // the write fails instead, and says which
+}
+
+void Console::defer_signals() const {
+  defers = true;
+}
+
+bool Console::stop_asked() const {
+  return asked_at.load() != std::chrono::steady_clock::time_point();
 }
 
 void Console::set_rank(int rank) {
@@ -124,7 +153,7 @@ int Console::relay(const std::function<int()>& launch) const {
 
   // The second is a rank that was still starting.
   if (code == interrupted || code == Process::signal_base + SIGTERM) {
-    give_answer(interrupted_answer);
+    give_answer(Json::accept(given) ? given : interrupted_answer);
     return interrupted;
   }
   // Nobody reads the output any more, as after `| head`. One rank alone ends as quietly.

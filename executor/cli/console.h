@@ -15,7 +15,8 @@ enum ExitCode : int { done = 0, failed = 1, bad_input = 2, interrupted = 130 };
 /// The process's output. Of several ranks, only the first prints anything but its errors.
 ///
 /// Under `--json` standard output is kept for `answer`, and whatever else writes there, libraries
-/// too, reaches standard error. SIGINT and SIGTERM end the process at once, whatever it waits for.
+/// too, reaches standard error. SIGINT and SIGTERM end the process at once, whatever it waits for,
+/// until `defer_signals`.
 class Console {
  public:
   explicit Console(bool json);
@@ -24,6 +25,11 @@ class Console {
 
   /// This process is one of several ranks.
   void set_rank(int rank);
+
+  /// From now on a signal only asks to stop. Ctrl-C a second or more later ends the process at
+  /// once.
+  void defer_signals() const;
+  bool stop_asked() const;
 
   void print(std::string_view text) const;
   /// A line on standard error.

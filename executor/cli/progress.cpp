@@ -64,7 +64,9 @@ std::string progress_line(const Progress& progress, size_t width) {
     return fmt::format("{}", fmt::join(shown, "  "));
   };
   for (const Part part : {rate_part, samples_part, time_part, left_part, loss_part}) {
-    if (joined().size() > width) parts[part].clear();
+    std::string line = joined();
+    if (line.size() <= width) return line;
+    parts[part].clear();
   }
   return joined().substr(0, width);
 }
@@ -73,9 +75,8 @@ ProgressDisplay::ProgressDisplay(const Console& console, int64_t log_every)
     : console_(console), log_every_(log_every), live_(console.columns() > 0) {}
 
 ProgressDisplay::~ProgressDisplay() {
-  if (!drawn_) return;
   try {
-    console_.print("\n");
+    console_.print(drawn_ ? "\n" : pending_);
   } catch (const Error&) {
     // Ignore it: the terminal is gone.
   }
@@ -85,7 +86,7 @@ void ProgressDisplay::show(const Progress& progress) {
   const bool last = progress.step == progress.steps;
   if (!live_) {
     if (last || progress.step == 1 || progress.step % log_every_ == 0) {
-      keep(progress_line(progress));
+      pending_ += progress_line(progress) + "\n";
     }
     return;
   }
@@ -97,7 +98,12 @@ void ProgressDisplay::show(const Progress& progress) {
   drawn_ = true;
 }
 
+void ProgressDisplay::flush() {
+  console_.print(std::exchange(pending_, {}));
+}
+
 void ProgressDisplay::keep(const std::string& line) {
+  flush();
   if (drawn_) console_.print("\r\033[K");
   console_.print(line + "\n");
   drawn_ = false;

@@ -43,7 +43,9 @@ class ProgressDisplay {
   ProgressDisplay(const ProgressDisplay&) = delete;
   ProgressDisplay& operator=(const ProgressDisplay&) = delete;
 
+  /// Plain lines wait for `flush` or `keep`.
   void show(const Progress& progress);
+  void flush();
   /// A line that stays, above the live one.
   void keep(const std::string& line);
 
@@ -51,6 +53,7 @@ class ProgressDisplay {
   const Console& console_;
   int64_t log_every_;
   bool live_;
+  std::string pending_;
   bool drawn_ = false;  ///< the cursor is on the live line
   std::chrono::steady_clock::time_point next_draw_;
 };

@@ -101,6 +101,32 @@ void add_commands(CLI::App& app, Request& request) {
   CLI::App& train = add_command(app, request, Command::train, "train", "Train from a step file");
   add_count<int64_t>(train, "--steps", request.steps, 0,
                      "The step to train up to. Without it: train.steps");
+  const auto named = [](const std::string& path) {
+    return path.empty() ? "the name is empty" : "";
+  };
+  CLI::Option* out =
+      train.add_option("--out", request.out, "A folder for checkpoints, metrics and the report")
+          ->type_name("DIR")
+          ->check(named);
+  train
+      .add_flag("--resume", request.resume, "Go on from its newest whole checkpoint, if it has one")
+      ->needs(out);
+
+  CLI::App& predict =
+      add_command(app, request, Command::predict, "predict", "Run a checkpoint on new rows");
+  predict
+      .add_option("--checkpoint", request.checkpoint,
+                  "A run's folder, a checkpoint, or a safetensors file")
+      ->required()
+      ->type_name("PATH");
+  add_repeated(predict, "--data", request.data, "The new rows. Repeat it for several arrays")
+      ->required()
+      ->type_name("FILE");
+  predict.add_option("--out", request.out, "Write the CSV here, not to standard output")
+      ->type_name("FILE")
+      ->check(named);
+  predict.add_flag("--raw", request.raw,
+                   "Give the model's outputs, not a classifier's predictions");
 
   add_command(app, request, Command::validate, "validate",
               "Check a step file and its data, without a GPU");

@@ -8,7 +8,17 @@
 
 namespace stepgraph::cli {
 
-enum class Command : uint8_t { help, version, train, validate, verify, plan, bench, collectives };
+enum class Command : uint8_t {
+  help,
+  version,
+  train,
+  validate,
+  verify,
+  plan,
+  bench,
+  collectives,
+  predict
+};
 
 inline constexpr std::array<std::string_view, 8> trial_type_names{
     "float32", "bf16", "fp16", "float64", "int8", "uint8", "int32", "int64"};
@@ -44,6 +54,12 @@ struct Request {
   bool simulate_link = false;      ///< bench
   bool profile = false;            ///< bench
   TrialRequest trials;             ///< collectives
+
+  std::string out;                ///< train's folder, predict's file
+  bool resume = false;            ///< train
+  std::string checkpoint;         ///< predict
+  std::vector<std::string> data;  ///< predict
+  bool raw = false;               ///< predict
 };
 
 inline constexpr const char* eager_name = "eager";

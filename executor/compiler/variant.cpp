@@ -301,6 +301,11 @@ class Compilation {
       report_plan_out_of_memory(plan, context_.device);
     }
 
+    if (options.timeline) {
+      bindings_.clock = variant_->clock =
+          at::zeros({first_readings + std::ssize(plan.program.nodes)},
+                    at::dtype(at::kLong).device(context_.device));
+    }
     if (!on_gpu()) {
       variant_->runner = make_cpu_runner(plan, bindings_, context_.arena, options.order_seed);
       return;

@@ -45,6 +45,7 @@ struct Variant {
   std::vector<UpdateLog::Entry> updates;
   int64_t gates = 0;            ///< how many its updates pass
   std::string unguarded_write;  ///< the first call that changes state whatever the gates say
+  at::Tensor clock;             ///< under the option `timeline`
   StepCollectives collectives;
   std::unique_ptr<Runner> runner;  ///< last, so that the graph goes before what it uses
 };

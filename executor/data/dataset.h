@@ -14,26 +14,34 @@ namespace stepgraph {
 
 enum class Split : uint8_t { train, validation };
 
+/// Host tensors of one type that follow each other along their first dimension.
+using Column = std::vector<at::Tensor>;
+
 /// The rows that a `data` section describes.
 class Dataset {
  public:
   virtual ~Dataset() = default;
 
   virtual const BatchLayout& layout() const = 0;
-  virtual int64_t rows(Split split) const = 0;
+  int64_t rows(Split split) const { return starts(split).rows; }
 
   /// Throws InputError, naming the file, line and column, for a label of `classes` or more.
   virtual void check_labels(int64_t classes) const = 0;
 
-  /// The host tensors that a split's rows are taken from. A feed copies them to its device.
-  virtual std::vector<at::Tensor> stored(Split split) const = 0;
-
-  /// Where the rows start in those tensors.
+  /// What a split's rows are taken from, in the types of the files. It may be larger than memory.
+  virtual std::vector<Column> columns(Split split) const = 0;
+  /// Where the rows start in those columns.
   virtual RowStarts starts(Split split) const = 0;
+  /// How many entries of a column a row takes.
+  virtual int64_t span() const { return 1; }
+  /// The fields of the layout, from what some rows took of each column.
+  virtual std::vector<at::Tensor> convert(std::vector<at::Tensor> taken) const = 0;
 
+  /// Each column in one piece, for a feed to copy to its device.
+  std::vector<at::Tensor> stored(Split split) const;
   /// The rows at `starts`: a new tensor for each field, on the device of `stored`.
-  virtual std::vector<at::Tensor> gather(const std::vector<at::Tensor>& stored,
-                                         const at::Tensor& starts) const = 0;
+  std::vector<at::Tensor> gather(const std::vector<at::Tensor>& stored,
+                                 const at::Tensor& starts) const;
 };
 
 /// Reads and checks the data on the host. It leaves torch's default generators alone.
@@ -58,10 +66,13 @@ struct FeedOptions {
   int rank = 0;
   int ranks = 1;
   at::Device device = at::kCPU;
+  int64_t accumulate = 1;  ///< batches in a step
+  DataSpec::Place keep_on = DataSpec::Place::automatic;
 };
 
-/// Hands out batches pass after pass, on the current stream, without waiting for the GPU. The ranks
-/// share out the rows that one rank would draw at `ranks` times the batch.
+/// Hands out batches pass after pass, on the current stream. The ranks share out the rows that one
+/// rank would draw at `ranks` times the batch. It waits for the GPU only when it streams, and is
+/// then far ahead of it.
 class Feed {
  public:
   Feed(std::shared_ptr<Dataset> dataset, const FeedOptions& options);
@@ -73,6 +84,18 @@ class Feed {
   std::vector<Batch> examples() const;
 
   int64_t batches_per_pass() const;
+  /// Whether the rows stay on the host, and travel a few batches at a time.
+  bool streams() const;
+
+  /// The rows, on all ranks together, of a step that starts with the next batch.
+  int64_t next_step_rows() const;
+  /// All that `next_step_rows` can be, the largest first.
+  std::vector<int64_t> step_sizes() const;
+
+  /// Where the next batch starts.
+  DataPosition position() const;
+  /// Goes on from there, or from the last place before it at which a step starts.
+  void seek(DataPosition position);
 
  private:
   struct State;

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <optional>
-#include <span>
 #include <utility>
 
 #include <ATen/ATen.h>
@@ -9,13 +8,13 @@
 #include <fmt/format.h>
 
 #include "stepgraph/executor/data/dataset.h"
-#include "stepgraph/executor/data/row_order.h"
+#include "stepgraph/executor/data/streamer.h"
+#include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
 namespace {
 
-// Batches are gathered a chunk at a time, which spreads the cost of the launches.
 constexpr int64_t max_chunk_batches = 64;
 constexpr int64_t max_chunk_bytes = int64_t{16} << 20;
 
@@ -29,7 +28,8 @@ int64_t row_bytes(const BatchLayout& layout) {
 }
 
 RowOrder make_order(const Dataset& dataset, const FeedOptions& options) {
-  if (options.batch < 1 || options.rank < 0 || options.rank >= options.ranks) {
+  if (options.batch < 1 || options.accumulate < 1 || options.rank < 0 ||
+      options.rank >= options.ranks) {
     throw InputError(
         fmt::format("cannot feed batches of {} rows to rank {} of {}. A batch needs a "
                     "row, and ranks count from 0.",
@@ -42,111 +42,131 @@ RowOrder make_order(const Dataset& dataset, const FeedOptions& options) {
           options.shuffle && options.split == Split::train, options.seed};
 }
 
-/// The rows of some batches on this rank, end to end.
-struct Chunk {
-  std::vector<int64_t> starts;
-  std::vector<int64_t> sizes;  ///< with stand-ins
-  std::vector<Share> shares;
-
-  void add(std::span<const int64_t> batch, const FeedOptions& options) {
-    const Share share = Share::of(std::ssize(batch), options.rank, options.ranks);
-    const auto own = share.rows > 0 ? batch.subspan(share.first, share.rows) : batch.first(1);
-    starts.insert(starts.end(), own.begin(), own.end());
-    sizes.push_back(std::ssize(own));
-    shares.push_back(share);
-  }
-};
-
-std::vector<Batch> gather(const Dataset& dataset, const std::vector<at::Tensor>& stored,
-                          const Chunk& chunk) {
-  const at::Device device = stored[0].device();
-  // Torch keeps a pinned block from reuse until the copy that reads it has run.
-  const at::Tensor starts =
-      at::empty({std::ssize(chunk.starts)}, at::dtype(at::kLong).pinned_memory(device.is_cuda()));
-  std::ranges::copy(chunk.starts, starts.data_ptr<int64_t>());
-  const auto fields = dataset.gather(stored, starts.to(device, at::kLong, /*non_blocking=*/true));
-
-  std::vector<Batch> batches(chunk.shares.size());
-  for (size_t i = 0; i < batches.size(); ++i) {
-    batches[i].tensors.reserve(fields.size());
-    batches[i].rows = chunk.shares[i].rows;
-    batches[i].total_rows = chunk.shares[i].total_rows;
-  }
-  // Autograd's record of a view costs as much as the view, and data has no gradient.
-  const at::AutoDispatchBelowADInplaceOrView plain_views;
-  for (const at::Tensor& field : fields) {
-    std::vector<at::Tensor> slices = field.split_with_sizes(chunk.sizes);
-    for (size_t i = 0; i < batches.size(); ++i) batches[i].tensors.push_back(std::move(slices[i]));
-  }
-  return batches;
+bool stays_on_device(int64_t bytes, const FeedOptions& options) {
+  if (options.keep_on != DataSpec::Place::automatic)
+    return options.keep_on == DataSpec::Place::device;
+  return bytes <= (options.device.is_cuda() ? spare_bytes(options.device) / 4 : int64_t{1} << 30);
 }
 
 }  // namespace
 
 struct Feed::State {
+  State(std::shared_ptr<Dataset> data, const FeedOptions& given)
+      : dataset(std::move(data)),
+        options(given),
+        order(make_order(*dataset, options)),
+        rows(dataset->rows(options.split)),
+        host(*dataset, options.split) {
+    if (order.repeats()) {
+      chunk.add(order.next(), options);
+      only_batch = gather(chunk)[0];
+      return;
+    }
+    if (stays_on_device(host.bytes(), options)) {
+      for (const at::Tensor& column : dataset->stored(options.split)) {
+        stored.push_back(column.to(options.device));
+      }
+    }
+    const int64_t most =
+        options.split == Split::train ? max_chunk_batches : order.batches_per_pass();
+    const int64_t each = std::max(row_bytes(dataset->layout()), host.bytes_each_row());
+    chunk_batches = std::clamp<int64_t>(max_chunk_bytes / each / options.batch, 1,
+                                        std::min(most, max_chunk_batches));
+    start();
+  }
+
+  // A kernel's first launch loads it, which may wait for the GPU: get that over with here.
+  void start() {
+    if (stored.empty()) {
+      streamer.emplace(host, chunk_batches * options.batch, options.device,
+                       [this] { return draw(); });
+    }
+    take_chunk();
+  }
+
+  cudaStream_t current_stream() const {
+    if (!options.device.is_cuda()) return nullptr;
+    return c10::cuda::getCurrentCUDAStream(options.device.index()).stream();
+  }
+
+  Chunk draw() {
+    Chunk drawn;
+    for (int64_t i = 0; i < chunk_batches; ++i) drawn.add(order.next(), options);
+    return drawn;
+  }
+
+  std::vector<Batch> gather(const Chunk& wanted) const {
+    const int64_t count = std::ssize(wanted.starts);
+    if (stored.empty()) {
+      std::vector<at::Tensor> taken = host.make_room(count, {});
+      host.copy(wanted.starts, taken);
+      for (at::Tensor& column : taken) column = column.to(options.device);
+      return wanted.batches_of(dataset->convert(std::move(taken)));
+    }
+    // Torch keeps a pinned block from reuse until the copy that reads it has run.
+    const at::Tensor starts =
+        at::empty({count}, at::dtype(at::kLong).pinned_memory(stored[0].is_cuda()));
+    std::ranges::copy(wanted.starts, starts.data_ptr<int64_t>());
+    return wanted.batches_of(
+        dataset->gather(stored, starts.to(stored[0].device(), at::kLong, /*non_blocking=*/true)));
+  }
+
+  void take_chunk() {
+    if (streamer) {
+      auto [next, taken] = streamer->next();
+      chunk = std::move(next);
+      batches = chunk.batches_of(dataset->convert(std::move(taken)));
+    } else {
+      chunk = draw();
+      batches = gather(chunk);
+    }
+    handed_out = 0;
+    gathered_on = current_stream();
+  }
+
+  Batch next() {
+    if (only_batch) return *only_batch;
+    if (handed_out == batches.size()) take_chunk();
+    // What one stream gathered is neither ready for another nor kept from reuse while that reads
+    // it.
+    if (std::exchange(gathered_on, current_stream()) != current_stream()) batches = gather(chunk);
+    return std::move(batches[handed_out++]);
+  }
+
+  // Where all batches are alike, a step may run on into the next pass.
+  bool is_uniform() const { return order.repeats() || order.samples(); }
+  int64_t full_step() const {
+    return options.accumulate * (order.repeats() ? rows : options.batch * options.ranks);
+  }
+
   std::shared_ptr<Dataset> dataset;
   FeedOptions options;
-  RowOrder order;
-  std::vector<at::Tensor> stored;
+  RowOrder order;  // ahead of `position` by the chunks that are drawn
+  int64_t rows;
+  HostRows host;
+  std::vector<at::Tensor> stored;  // on the device, unless the rows stream
   std::optional<Batch> only_batch;
+  DataPosition position;
 
   int64_t chunk_batches = 0;
   Chunk chunk;
   std::vector<Batch> batches;
   size_t handed_out = 0;
   cudaStream_t gathered_on = nullptr;
-
-  void upload(std::vector<at::Tensor>& tensors) const {
-    for (at::Tensor& tensor : tensors) tensor = tensor.to(options.device);
-  }
-
-  cudaStream_t current_stream() const {
-    if (!options.device.is_cuda()) return nullptr;
-    return c10::cuda::getCurrentCUDAStream(stored[0].device().index()).stream();
-  }
-
-  void draw_chunk() {
-    chunk = {};
-    for (int64_t i = 0; i < chunk_batches; ++i) chunk.add(order.next(), options);
-    handed_out = 0;
-    batches.clear();
-  }
-
-  void gather_chunk() {
-    batches = gather(*dataset, stored, chunk);
-    gathered_on = current_stream();
-  }
+  std::optional<Streamer> streamer;  // last, since its thread uses the rest
 };
 
-Feed::Feed(std::shared_ptr<Dataset> dataset, const FeedOptions& options) {
-  RowOrder order = make_order(*dataset, options);
-  state_ = std::make_unique<State>(State{std::move(dataset), options, std::move(order)});
-  State& state = *state_;
-  state.stored = state.dataset->stored(options.split);
-  if (state.order.repeats()) {
-    state.chunk.add(state.order.next(), options);
-    state.only_batch = gather(*state.dataset, std::exchange(state.stored, {}), state.chunk)[0];
-    state.upload(state.only_batch->tensors);
-    return;
-  }
-  state.upload(state.stored);
-  const int64_t most = options.split == Split::train ? max_chunk_batches : batches_per_pass();
-  const int64_t fit = max_chunk_bytes / row_bytes(state.dataset->layout()) / options.batch;
-  state.chunk_batches = std::clamp<int64_t>(fit, 1, std::min(most, max_chunk_batches));
-  // A kernel's first launch loads it, which may wait for the GPU: get that over with here.
-  state.draw_chunk();
-  state.gather_chunk();
-}
+Feed::Feed(std::shared_ptr<Dataset> dataset, const FeedOptions& options)
+    : state_(std::make_unique<State>(std::move(dataset), options)) {}
 
 Feed::~Feed() = default;
 
 Batch Feed::next() {
-  State& state = *state_;
-  if (state.only_batch) return *state.only_batch;
-  if (state.handed_out == state.chunk.shares.size()) state.draw_chunk();
-  // What one stream gathered is neither ready for another nor kept from reuse while that reads it.
-  if (state.batches.empty() || state.gathered_on != state.current_stream()) state.gather_chunk();
-  return std::move(state.batches[state.handed_out++]);
+  Batch batch = state_->next();
+  DataPosition& position = state_->position;
+  position.row += batch.total_rows;
+  if (position.row >= state_->rows) position = {position.pass + 1, 0};
+  return batch;
 }
 
 std::vector<Batch> Feed::examples() const {
@@ -159,13 +179,45 @@ std::vector<Batch> Feed::examples() const {
     for (int64_t i = 0; i < size; ++i) starts[i] = i % rows.rows * rows.stride;
     Chunk chunk;
     chunk.add(starts, state.options);
-    examples.push_back(gather(*state.dataset, state.stored, chunk)[0]);
+    examples.push_back(state.gather(chunk)[0]);
   }
   return examples;
 }
 
 int64_t Feed::batches_per_pass() const {
   return state_->order.batches_per_pass();
+}
+
+bool Feed::streams() const {
+  return state_->streamer.has_value();
+}
+
+int64_t Feed::next_step_rows() const {
+  const State& state = *state_;
+  if (state.is_uniform()) return state.full_step();
+  return std::min(state.full_step(), state.rows - state.position.row);
+}
+
+std::vector<int64_t> Feed::step_sizes() const {
+  const State& state = *state_;
+  if (state.is_uniform()) return {state.full_step()};
+  return RowOrder({.rows = state.rows}, state.full_step(), false, 0).batch_sizes();
+}
+
+DataPosition Feed::position() const {
+  return state_->position;
+}
+
+void Feed::seek(DataPosition position) {
+  State& state = *state_;
+  if (position.row >= state.rows) position = {position.pass + 1, 0};
+  position.row -=
+      position.row % (state.full_step() / (state.is_uniform() ? state.options.accumulate : 1));
+  state.position = position;
+  if (state.only_batch) return;
+  state.streamer.reset();
+  state.order.seek(position);
+  state.start();
 }
 
 }  // namespace stepgraph

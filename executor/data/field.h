@@ -20,6 +20,7 @@ struct Field {
   std::vector<int64_t> shape;  ///< of one row: a batch has the rows in front
   /// Set when the values are int64: they lie from 0 to `classes` - 1. Otherwise they are float32.
   std::optional<int64_t> classes;
+  std::vector<std::string> columns;  ///< their names, where it comes from a CSV file
 };
 
 /// What a batch holds: the inputs in this order, then the target.

@@ -1,6 +1,7 @@
 #include "stepgraph/executor/data/row_order.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -13,6 +14,25 @@ uint64_t next_random(uint64_t& state) {
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
   return bits ^ (bits >> 31);
+}
+
+constexpr int64_t most_rows_listed = int64_t{1} << 24;
+
+// The place of `position` in a permutation of `rows` that takes no memory: a Feistel network over
+// the next even number of bits, applied until the result is a row.
+int64_t scrambled(int64_t position, int64_t rows, uint64_t key) {
+  const int half = (static_cast<int>(std::bit_width(static_cast<uint64_t>(rows))) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  do {
+    uint64_t high = position >> half;
+    uint64_t low = position & mask;
+    for (uint64_t round = 0; round < 4; ++round) {
+      uint64_t state = key ^ (low << 2 | round);
+      high = std::exchange(low, high ^ (next_random(state) & mask));
+    }
+    position = static_cast<int64_t>(high << half | low);
+  } while (position >= rows);
+  return position;
 }
 
 }  // namespace
@@ -30,7 +50,8 @@ Share Share::of(int64_t total_rows, int rank, int ranks) {
 
 RowOrder::RowOrder(const RowStarts& starts, int64_t batch, bool shuffle, uint64_t seed)
     : starts_(starts), batch_(batch), shuffle_(shuffle), seed_(seed) {
-  if (shuffle_ && !samples() && !repeats()) permutation_.resize(starts_.rows);
+  if (repeats()) shuffle_ = false;
+  if (shuffle_ && !samples() && starts_.rows <= most_rows_listed) permutation_.resize(starts_.rows);
   begin_pass();
 }
 
@@ -42,6 +63,13 @@ const std::vector<int64_t>& RowOrder::next() {
   drawn_.resize(samples() ? batch_ : std::min(batch_, starts_.rows - position_));
   for (int64_t& start : drawn_) start = start_at(position_++);
   return drawn_;
+}
+
+void RowOrder::seek(DataPosition position) {
+  pass_ = position.pass;
+  begin_pass();
+  if (!samples() && permutation_.empty()) position_ = position.row;
+  while (position_ < position.row) start_at(position_++);
 }
 
 std::vector<int64_t> RowOrder::batch_sizes() const {
@@ -63,7 +91,8 @@ int64_t RowOrder::draw_below(int64_t bound) {
 
 int64_t RowOrder::start_at(int64_t position) {
   if (samples()) return draw_below(starts_.offsets);
-  if (permutation_.empty()) return position * starts_.stride;
+  if (!shuffle_) return position * starts_.stride;
+  if (permutation_.empty()) return scrambled(position, starts_.rows, generator_) * starts_.stride;
   // Fisher and Yates's shuffle, a row at a time, so that no one step pays for a whole pass.
   std::swap(permutation_[position], permutation_[position + draw_below(starts_.rows - position)]);
   return permutation_[position] * starts_.stride;

@@ -13,6 +13,14 @@ struct RowStarts {
   int64_t offsets = 0;
 };
 
+/// A place in the endless run of passes, for all ranks together.
+struct DataPosition {
+  int64_t pass = 0;
+  int64_t row = 0;  ///< how many of that pass have been drawn
+
+  bool operator==(const DataPosition&) const = default;
+};
+
 /// A seed for one use of `seed`, unrelated to those of its other uses.
 uint64_t derive_seed(uint64_t seed, uint64_t use);
 
@@ -35,6 +43,9 @@ class RowOrder {
   /// The starts of the next batch's rows, valid until the next call.
   const std::vector<int64_t>& next();
 
+  /// Goes on from a position at which a batch starts.
+  void seek(DataPosition position);
+
   int64_t batches_per_pass() const { return (starts_.rows + batch_ - 1) / batch_; }
 
   /// The numbers of rows that a batch can have, the largest first.
@@ -42,9 +53,10 @@ class RowOrder {
 
   /// Whether every batch is the whole split, which is then not shuffled.
   bool repeats() const { return !samples() && starts_.rows <= batch_; }
+  /// Whether rows start at random offsets, so that every batch is full.
+  bool samples() const { return shuffle_ && starts_.offsets > 0; }
 
  private:
-  bool samples() const { return shuffle_ && starts_.offsets > 0; }
   void begin_pass();
   int64_t draw_below(int64_t bound);
   int64_t start_at(int64_t position);

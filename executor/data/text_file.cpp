@@ -28,8 +28,9 @@ std::string read_bytes(const std::filesystem::path& path, const Location& named_
   const auto size = static_cast<int64_t>(std::filesystem::file_size(path, error));
   if (error) throw refuse(error.message() + ". Name a plain file that you can read.");
   if (size > max_data_bytes) {
-    throw refuse(fmt::format("it holds {}, and the limit is {}. Train on a part of it.",
-                             format_bytes(size), format_bytes(max_data_bytes)));
+    throw refuse(fmt::format(
+        "it holds {}, and the limit is {}. Save it as .npy, or read text with `tokens: uint8`.",
+        format_bytes(size), format_bytes(max_data_bytes)));
   }
   std::string bytes(size, '\0');
   if (!std::ifstream(path, std::ios::binary).read(bytes.data(), size)) {
@@ -105,8 +106,8 @@ std::string read_text_file(const std::filesystem::path& path, const Location& na
   }
   if (text.find('\0') != std::string::npos) {
     throw InputError({path},
-                     "the file is not text: it has zero bytes. Unpack an archive first, and "
-                     "export a spreadsheet as CSV.");
+                     "the file is not text: it has zero bytes. Unpack an archive first, export a "
+                     "spreadsheet as CSV, and for tokens give their type in data.tokens.");
   }
   constexpr std::string_view mark = "\xef\xbb\xbf";
   size_t marks = 0;

@@ -102,7 +102,8 @@ BenchResult bench_eager(const std::filesystem::path& file, const JobOptions& opt
   const std::shared_ptr<Job> job = Job::load(file, options);
   return measure(start, *job, [&] {
     job->begin_step();
-    at::Tensor output = job->compute(job->next_inputs()).detach();
+    at::Tensor output;
+    for (const Inputs& inputs : job->next_step()) output = job->compute(inputs).detach();
     job->update();
     return output;
   });

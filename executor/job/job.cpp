@@ -3,15 +3,17 @@
 #include <chrono>
 
 #include <ATen/ATen.h>
-#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/differentiable.h"
 #include "stepgraph/collectives/launch.h"
+#include "stepgraph/executor/checkpoint/weights.h"
 #include "stepgraph/executor/compiler/failures.h"
 #include "stepgraph/executor/job/fit.h"
 #include "stepgraph/executor/job/make_optimizer.h"
+#include "stepgraph/executor/job/precision.h"
+#include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/optim/update.h"
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/support/cuda.h"
@@ -22,37 +24,6 @@ namespace stepgraph {
 namespace {
 
 namespace optim = torch::optim;
-
-class Autocast {
- public:
-  Autocast(c10::DeviceType device, bool enabled)
-      : device_(device),
-        was_enabled_(at::autocast::is_autocast_enabled(device)),
-        type_before_(at::autocast::get_autocast_dtype(device)) {
-    at::autocast::set_autocast_enabled(device, enabled);
-    at::autocast::set_autocast_dtype(device, at::kBFloat16);
-  }
-  ~Autocast() {
-    at::autocast::clear_cache();
-    at::autocast::set_autocast_enabled(device_, was_enabled_);
-    at::autocast::set_autocast_dtype(device_, type_before_);
-  }
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
-
- private:
-  c10::DeviceType device_;
-  bool was_enabled_;
-  at::ScalarType type_before_;
-};
-
-MathMode math_mode(const StepFile& file) {
-  const bool tf32 = file.precision == Precision::tf32;
-  return {.tf32_matmul = tf32,
-          .tf32_convolution = tf32,
-          .deterministic = file.deterministic,
-          .cudnn_benchmark = !file.deterministic};
-}
 
 c10::Device choose_device(const JobOptions& options) {
   if (options.communicator && !options.device) return options.communicator->device();
@@ -103,13 +74,15 @@ Job::Job(StepFile file, const JobOptions& options)
          .priority = file_.streams.comm_priority});
   }
   if (communicator_ && !communicator_->has_peers()) communicator_.reset();
-  dataset_ = load_dataset(file_, ranks());
+  dataset_ = options.dataset ? options.dataset : load_dataset(file_, ranks());
 
   at::manual_seed(file_.seed);
   model_ =
       std::make_unique<Model>(file_, dataset_->layout(), model_options(device_, communicator_));
   at::manual_seed(file_.seed + rank());
   check_fit(file_, model_->summary(), *dataset_, ranks());
+  if (file_.weights)
+    checkpoint::load_weights(*model_, checkpoint::starting_weights(file_, model_->summary()));
 
   if (file_.optimizer) {
     const std::vector<ParameterGroup> groups = model_->parameter_groups();
@@ -120,14 +93,25 @@ Job::Job(StepFile file, const JobOptions& options)
     }
     if (file_.collectives.shard_optimizer && communicator_)
       sharding_.emplace(*optimizer_, communicator_);
-    if (const std::optional<double> clip = file_.optimizer->clip) {
+    adopted_ = AdoptedOptimizer::of(*optimizer_);
+    if (file_.optimizer->guard) {
+      guard_.emplace(*optimizer_, *file_.optimizer->guard);
+    } else if (const std::optional<double> clip = file_.optimizer->clip) {
       clip_ = at::full({}, *clip, at::dtype(at::kDouble).device(device_));
     }
+    if (accumulates()) loss_so_far_ = at::zeros({}, at::dtype(at::kFloat).device(device_));
   }
   training_feed_ = make_feed(Split::train);
 }
 
 Job::~Job() = default;
+
+JobOptions Job::beside(JobOptions options) const {
+  options.device = device_;
+  options.communicator = communicator_;
+  options.dataset = dataset_;
+  return options;
+}
 
 void Job::gather_optimizer_state() const {
   if (sharding_) sharding_->gather_state();
@@ -142,34 +126,82 @@ int Job::ranks() const {
 }
 
 std::unique_ptr<Feed> Job::make_feed(Split split) const {
-  return std::make_unique<Feed>(dataset_,
-                                FeedOptions{.split = split,
-                                            .batch = file_.data.batch,
-                                            .shuffle = file_.data.shuffle && split == Split::train,
-                                            .seed = file_.seed,
-                                            .rank = rank(),
-                                            .ranks = ranks(),
-                                            .device = device_});
+  return std::make_unique<Feed>(
+      dataset_, FeedOptions{.split = split,
+                            .batch = file_.data.batch,
+                            .shuffle = file_.data.shuffle && split == Split::train,
+                            .seed = file_.seed,
+                            .rank = rank(),
+                            .ranks = ranks(),
+                            .device = device_,
+                            .accumulate = split == Split::train ? file_.train.accumulate : 1,
+                            .keep_on = file_.data.keep_on});
 }
 
-Inputs Job::inputs_of(const Batch& batch) const {
+Inputs Job::inputs_of(const Batch& batch, int64_t step_rows, bool last) const {
   Inputs inputs(batch.tensors);
-  if (ranks() > 1 && batch.total_rows != file_.data.batch * ranks()) {
-    inputs.push_back(static_cast<double>(batch.rows) / static_cast<double>(batch.total_rows));
+  if (accumulates() || (ranks() > 1 && step_rows != file_.data.batch * ranks())) {
+    inputs.push_back(static_cast<double>(batch.rows) / static_cast<double>(step_rows));
   }
+  if (accumulates()) inputs.push_back(last);
   return inputs;
 }
 
+bool Job::ends_step(const Inputs& inputs) const {
+  return !accumulates() || inputs[inputs.size() - 1].toBool();
+}
+
+double Job::share_of(const Inputs& inputs) const {
+  const auto share = std::ranges::find_if(inputs, &c10::IValue::isDouble);
+  return share != inputs.end() ? share->toDouble() : 1.0 / ranks();
+}
+
 Inputs Job::next_inputs() {
+  if (rows_left_ == 0) rows_left_ = step_rows_ = training_feed_->next_step_rows();
   const Batch batch = training_feed_->next();
   rows_drawn_ += batch.total_rows;
-  return inputs_of(batch);
+  rows_left_ -= batch.total_rows;
+  return inputs_of(batch, step_rows_, rows_left_ == 0);
+}
+
+std::vector<Inputs> Job::next_step() {
+  std::vector<Inputs> batches{next_inputs()};
+  while (!ends_step(batches.back())) batches.push_back(next_inputs());
+  return batches;
+}
+
+std::vector<std::vector<Inputs>> Job::example_steps() const {
+  const std::vector<Batch> batches = training_feed_->examples();
+  const Batch& full = batches.front();
+  std::vector<std::vector<Inputs>> steps;
+  for (const int64_t rows : training_feed_->step_sizes()) {
+    std::vector<Inputs>& step = steps.emplace_back();
+    if (rows > full.total_rows) step.push_back(inputs_of(full, rows, false));
+    step.push_back(inputs_of(rows % full.total_rows == 0 ? full : batches.back(), rows, true));
+  }
+  return steps;
 }
 
 std::vector<Inputs> Job::examples() const {
   std::vector<Inputs> all;
-  for (const Batch& batch : training_feed_->examples()) all.push_back(inputs_of(batch));
+  for (const std::vector<Inputs>& step : example_steps())
+    all.insert(all.end(), step.rbegin(), step.rend());
   return all;
+}
+
+Job::Position Job::position() const {
+  if (rows_left_ > 0) throw Error("The job stands between two micro-batches. End the step first.");
+  return {steps_, rows_drawn_, training_feed_->position()};
+}
+
+void Job::seek(const Position& position) {
+  steps_ = position.steps;
+  rows_drawn_ = position.rows_drawn;
+  rows_left_ = 0;
+  training_feed_->seek(position.data);
+  if (!accumulates()) return;
+  optimizer_->zero_grad();
+  loss_so_far_.zero_();
 }
 
 void Job::begin_step() {
@@ -194,7 +226,7 @@ std::optional<double> Job::rate() const {
 Job::Forward Job::forward(const Inputs& inputs, bool training) const {
   const std::vector<at::Tensor> tensors = inputs.tensors();
   const size_t count = dataset_->layout().inputs.size();
-  const Autocast autocast(device_.type(), file_.precision == Precision::bf16);
+  const Autocast autocast(device_.type(), file_.precision);
   Forward result{model_->forward(std::span(tensors).first(count), training)};
   if (file_.loss) result.loss = model_->loss(result.output, tensors.at(count));
   return result;
@@ -203,31 +235,37 @@ Job::Forward Job::forward(const Inputs& inputs, bool training) const {
 at::Tensor Job::compute(const Inputs& inputs) {
   const MathModeGuard math(math_mode(file_));
   const c10::AutoGradMode gradients(optimizer_ != nullptr);
-  if (optimizer_) optimizer_->zero_grad();
+  if (optimizer_ && !accumulates()) optimizer_->zero_grad();
   if (!file_.loss) return forward(inputs, true).output;
   at::Tensor loss = forward(inputs, true).loss;
 
-  // With each rank's loss weighted by its share of the rows, plain sums give the mean over all.
-  if (communicator_) {
+  // With each loss weighted by its share of the step's rows, plain sums give the mean over all.
+  const bool reduces = communicator_ && ends_step(inputs);
+  at::Tensor mean;
+  {
     const Scope scope("loss");
-    const c10::IValue& last = inputs[inputs.size() - 1];
-    loss = loss * (last.isDouble() ? last.toDouble() : 1.0 / ranks());
+    if (communicator_ || accumulates()) loss = loss * share_of(inputs);
+    mean = accumulates() ? loss_so_far_.add_(loss.detach()) : loss.detach();
+    if (communicator_ || accumulates()) mean = mean.clone();
+    if (accumulates() && ends_step(inputs)) loss_so_far_.zero_();
+    if (guard_) loss = guard_->scaled(loss);
   }
   const bool bf16 = file_.collectives.reduce_in_bf16;
-  at::Tensor mean = communicator_ ? loss.detach().clone() : loss.detach();
-  if (communicator_ && bf16)
-    communicator_->all_reduce(mean).wait();  // the loss keeps its precision
+  if (reduces && bf16) communicator_->all_reduce(mean).wait();  // the loss keeps its precision
   if (optimizer_) loss.backward();
-  if (communicator_) {
+  if (reduces) {
     sum_gradients(parameters_, *communicator_, {.bf16 = bf16}, at::TensorList(&mean, bf16 ? 0 : 1));
   }
   return mean;
 }
 
-void Job::update() {
-  if (!optimizer_) return;
+at::Tensor Job::update() {
+  if (!optimizer_) return {};
   if (clip_.defined()) clip_grad_norm(parameters_, clip_);
-  stepgraph::update(*optimizer_);
+  at::Tensor report = guard_ ? guard_->update() : at::Tensor();
+  if (!guard_) stepgraph::update(*optimizer_);
+  if (accumulates()) optimizer_->zero_grad();
+  return report;
 }
 
 CompileOptions Job::compile_options() const {
@@ -246,7 +284,8 @@ CompileOptions Job::compile_options() const {
 Executor Job::compile(const CompileOptions& options) {
   const auto step = [this](const Inputs& inputs) {
     std::vector<at::Tensor> outputs{compute(inputs)};
-    update();
+    const at::Tensor report = ends_step(inputs) ? update() : at::Tensor();
+    if (report.defined()) outputs.push_back(report);
     return outputs;
   };
   const std::vector<Inputs> batches = examples();
@@ -254,58 +293,6 @@ Executor Job::compile(const CompileOptions& options) {
   for (const Inputs& batch : batches) executor.prepare(batch);
   executor.attach(shared_from_this());
   return executor;
-}
-
-void Job::compile_evaluation() {
-  // The batch's mean loss and its count of right predictions.
-  const auto step = [this](const Inputs& inputs) {
-    const MathModeGuard math(math_mode(file_));
-    const c10::NoGradGuard no_grad;
-    const auto [output, loss] = forward(inputs, false);
-    const at::Tensor correct = model_->is_classifier()
-                                   ? model_->correct(output, inputs.tensors().back())
-                                   : at::zeros_like(loss);
-    return std::vector{at::stack({loss.to(at::kDouble), correct.to(at::kDouble)})};
-  };
-  CompileOptions options = compile_options();
-  options.optimizers.clear();
-  options.replicated.clear();
-  options.streams.orderings.clear();
-  validation_feed_ = make_feed(Split::validation);
-  const std::vector<Batch> batches = validation_feed_->examples();
-  Executor executor(step, inputs_of(batches[0]), options);
-  for (const Batch& batch : batches) executor.prepare(inputs_of(batch));
-  evaluator_ = std::move(executor);
-}
-
-std::optional<Evaluation> Job::evaluate() {
-  const int64_t rows = dataset_->rows(Split::validation);
-  if (!file_.loss || rows == 0) return std::nullopt;
-  const c10::DeviceGuard on_device(device_);
-  if (!evaluator_) compile_evaluation();
-
-  const at::Tensor sums = at::zeros({2}, at::dtype(at::kDouble).device(device_));
-  for (int64_t i = 0; i < validation_feed_->batches_per_pass(); ++i) {
-    const Batch batch = validation_feed_->next();
-    const at::Tensor result = evaluator_->replay(inputs_of(batch)).output();
-    if (batch.rows == 0) continue;
-    sums[0].add_(result[0], batch.rows);
-    sums[1].add_(result[1]);
-  }
-  if (communicator_) communicator_->all_reduce(sums).synchronize();
-
-  const at::Tensor means = sums.cpu() / rows;
-  Evaluation evaluation{.rows = rows, .loss = means[0].item<double>()};
-  if (model_->is_classifier()) {
-    const auto each_row =
-        static_cast<double>(c10::multiply_integers(dataset_->layout().target->shape));
-    evaluation.accuracy = means[1].item<double>() / each_row;
-  }
-  return evaluation;
-}
-
-int64_t Job::evaluation_captures() const {
-  return evaluator_ ? evaluator_->captures() : 0;
 }
 
 }  // namespace stepgraph

@@ -10,6 +10,7 @@
 #include "stepgraph/executor/executor.h"
 #include "stepgraph/executor/layers/model.h"
 #include "stepgraph/executor/optim/data_parallel.h"
+#include "stepgraph/executor/optim/gradient_guard.h"
 #include "stepgraph/executor/stepfile/step_file.h"
 
 namespace stepgraph {
@@ -39,18 +40,34 @@ class Job : public std::enable_shared_from_this<Job> {
   const StepFile& file() const { return file_; }
   c10::Device device() const { return device_; }
   const Dataset& dataset() const { return *dataset_; }
+  /// Options for another job of the same file, which shares this one's data and ranks.
+  JobOptions beside(JobOptions options) const;
+  bool streams_data() const { return training_feed_->streams(); }
   Model& model() { return *model_; }
   /// Null without one. Its groups are Model::parameter_groups.
   torch::optim::Optimizer* optimizer() const { return optimizer_.get(); }
+  /// Null unless the file skips updates or trains in fp16.
+  const GradientGuard* guard() const { return guard_ ? &*guard_ : nullptr; }
   /// Under `shard: optimizer`, Sharding::gather_state. Otherwise nothing.
   void gather_optimizer_state() const;
   /// Null for one rank, unless it simulates a link.
   const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
 
-  /// The next training batch: the inputs, then the target if there is one. A short batch on
-  /// several ranks ends in a plain number, this rank's share of all rows.
+  int rank() const;
+  int ranks() const;
+
+  /// The next training batch: the inputs, then the target if there is one. A micro-batch, or a
+  /// short batch on several ranks, goes on with a plain number, its share of the step's rows. A
+  /// micro-batch ends in whether it is the step's last.
   Inputs next_inputs();
-  /// A batch of each kind that `next_inputs` gives, the usual one first.
+  /// The batches up to the end of the step.
+  std::vector<Inputs> next_step();
+  bool ends_step(const Inputs& inputs) const;
+  /// What this rank's loss on that batch counts for in the step's.
+  double share_of(const Inputs& inputs) const;
+  /// For each size of step, its last batch, after one of the earlier ones if it has any.
+  std::vector<std::vector<Inputs>> example_steps() const;
+  /// A batch of each kind that `next_inputs` gives. The first ends the usual step.
   std::vector<Inputs> examples() const;
   /// The rows, on all ranks together, that `next_inputs` has handed out.
   int64_t rows_drawn() const { return rows_drawn_; }
@@ -61,11 +78,22 @@ class Job : public std::enable_shared_from_this<Job> {
   /// The first group's rate in the last step.
   std::optional<double> rate() const;
 
-  /// The step up to the update: forward, and with an optimizer backward and the reduction. Returns
-  /// the loss, as a mean over all ranks' rows, or without a loss the model's output.
+  struct Position {
+    int64_t steps = 0;
+    int64_t rows_drawn = 0;
+    DataPosition data;
+  };
+  /// How far the schedule and the data have come. Throws Error in the middle of a step.
+  Position position() const;
+  void seek(const Position& position);
+
+  /// One batch up to the update: forward, and with an optimizer backward and, for a step's last,
+  /// the reduction. That one returns the loss, as a mean over all the step's rows, or without a
+  /// loss the model's output.
   at::Tensor compute(const Inputs& inputs);
-  /// The rest of the step: clipping and the update. Nothing without an optimizer.
-  void update();
+  /// The rest of the step: clipping and the update. With a guard it returns its report, which is
+  /// a replay's second output.
+  at::Tensor update();
 
   /// What `compile` uses: the file's streams, buckets and optimizer.
   CompileOptions compile_options() const;
@@ -86,10 +114,9 @@ class Job : public std::enable_shared_from_this<Job> {
 
   Job(StepFile file, const JobOptions& options);
 
-  int rank() const;
-  int ranks() const;
+  bool accumulates() const { return file_.train.accumulate > 1; }
   std::unique_ptr<Feed> make_feed(Split split) const;
-  Inputs inputs_of(const Batch& batch) const;
+  Inputs inputs_of(const Batch& batch, int64_t step_rows, bool last) const;
   Forward forward(const Inputs& inputs, bool training) const;
   void compile_evaluation();
 
@@ -101,15 +128,20 @@ class Job : public std::enable_shared_from_this<Job> {
   std::unique_ptr<Model> model_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   std::optional<Sharding> sharding_;
+  std::shared_ptr<AdoptedOptimizer> adopted_;  // so that its counts outlive an executor
+  std::optional<GradientGuard> guard_;
   std::vector<at::Tensor> parameters_;
   std::vector<double> base_rates_;
   double last_factor_ = 1;
   at::Tensor clip_;
+  at::Tensor loss_so_far_;  // of a step's earlier micro-batches
   std::unique_ptr<Feed> training_feed_;
   std::unique_ptr<Feed> validation_feed_;
   std::optional<Executor> evaluator_;
   int64_t steps_ = 0;
   int64_t rows_drawn_ = 0;
+  int64_t step_rows_ = 0;
+  int64_t rows_left_ = 0;  // of those
 };
 
 }  // namespace stepgraph

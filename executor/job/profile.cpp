@@ -8,44 +8,36 @@
 
 #include "stepgraph/executor/job/job.h"
 #include "stepgraph/executor/job/pacing.h"
-#include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/plan/cost.h"
-#include "stepgraph/graphs/program/views.h"
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/kernels/timing.h"
 
 namespace stepgraph {
 namespace {
 
-constexpr int replays = 9;
-
-// The clock is read after each call, and twice before the first, which shows what a reading takes.
-// The readings become the last output.
-Program add_stamps(Program program) {
-  const int64_t count = std::ssize(program.nodes) + 2;
-  const View clocks =
-      contiguous_view(static_cast<int>(program.buffers.size()), DType::i64, {count});
-  program.buffers.push_back({.bytes = clocks.bytes()});
-  program.outputs.push_back(clocks);
-  std::vector<Node> calls = std::exchange(program.nodes, {});
-  for (int64_t i = 0; i < count; ++i) {
-    if (i >= 2) program.nodes.push_back(std::move(calls[i - 2]));
-    View clock = narrowed(clocks, 0, i, 1);
-    clock.written = true;
-    program.nodes.push_back({.op = std::string(own_calls::stamp_op), .arguments = {{clock}}});
+std::vector<Timeline> time_replays(Executor& executor) {
+  constexpr int replays = 9;
+  const Inputs batch = executor.job().examples()[0];
+  std::vector<Timeline> timelines;
+  for (int i = 0; i < replays; ++i) {
+    executor.replay(batch);
+    timelines.push_back(executor.timeline());
   }
-  return program;
+  return timelines;
 }
 
-// Each call's median, in microseconds.
-at::Tensor time_calls(Executor& executor) {
-  const Inputs batch = executor.job().examples()[0];
-  std::vector<at::Tensor> clocks;
-  clocks.reserve(replays);
-  for (int i = 0; i < replays; ++i) clocks.push_back(executor.replay(batch).outputs().back());
-  executor.synchronize();
-  const at::Tensor times = std::get<0>(at::stack(clocks).cpu().diff().median(0)).to(at::kDouble);
-  return (times.slice(0, 1) - times[0]).clamp_min(0) / 1e3;
+Executor compile_with_clock(const std::filesystem::path& file, const JobOptions& options) {
+  const std::shared_ptr<Job> job = Job::load(file, options);
+  CompileOptions compiling = job->compile_options();
+  compiling.timeline = true;
+  return job->compile(compiling);
+}
+
+template <typename Measure>
+const Timeline& median_by(std::vector<Timeline>& timelines, const Measure& measure) {
+  const auto middle = timelines.begin() + std::ssize(timelines) / 2;
+  std::ranges::nth_element(timelines, middle, {}, measure);
+  return *middle;
 }
 
 double microseconds_of(const std::function<void()>& work, c10::Device device) {
@@ -77,24 +69,32 @@ double product_rate(c10::Device device, DType type, bool tf32) {
 
 }  // namespace
 
+Timeline measure_timeline(const std::filesystem::path& file, const JobOptions& options) {
+  Executor executor = compile_with_clock(file, options);
+  std::vector<Timeline> timelines = time_replays(executor);
+  return median_by(timelines, &Timeline::total_us);
+}
+
 Profile profile(const std::filesystem::path& file, const JobOptions& options) {
-  JobOptions stamped = options;
-  stamped.overrides.emplace_back("streams.topology=serial");
-  stamped.passes.after_fusion.push_back({"stamps", add_stamps});
-  Executor executor = Executor::from_yaml(file, stamped);
+  JobOptions serial = options;
+  serial.overrides.emplace_back("streams.topology=serial");
+  Executor executor = compile_with_clock(file, serial);
   const c10::Device device = executor.device();
   const c10::DeviceGuard on_device(device);
-  const at::Tensor times = time_calls(executor);
+  std::vector<Timeline> timelines = time_replays(executor);
+  const double reading_us = median_by(timelines, &Timeline::reading_us).reading_us;
 
   Profile result{.bytes_per_us = copy_rate(device)};
   std::map<std::pair<DType, bool>, double> product_rates;
   std::map<std::tuple<std::string, double, double>, ProfileRow> rows;
-  for (int64_t i = 0; i < times.numel(); ++i) {
-    const Node& node = executor.plan().program.nodes[2 * i + 2];
+  for (size_t i = 0; i < executor.plan().program.nodes.size(); ++i) {
+    const Node& node = executor.plan().program.nodes[i];
+    const auto length = [i](const Timeline& timeline) { return timeline.calls[i].time.length(); };
+    const double us = std::max(length(median_by(timelines, length)) - reading_us, 0.0);
     const auto [bytes, operations, type] = cost_of(node);
     ProfileRow& row = rows[{node.title(), bytes, operations}];
     if (row.count == 0) row = {node.title(), node.scope, 0, 0, bytes, operations};
-    row.us += (times[i].item<double>() - row.us) / static_cast<double>(++row.count);
+    row.us += (us - row.us) / static_cast<double>(++row.count);
     row.limit_us = bytes / result.bytes_per_us;
     if (operations == 0) continue;
     double& rate = product_rates[{type, node.math.tf32_matmul}];

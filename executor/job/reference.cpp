@@ -117,6 +117,21 @@ Results results_of(const Model& model, const at::Tensor& output) {
   return results;
 }
 
+Results results_of(Job& job, const at::Tensor& output) {
+  Results results = results_of(job.model(), output);
+  if (job.guard() == nullptr) return results;
+  for (NamedTensor& gradient : results.gradients)
+    gradient.tensor = gradient.tensor / job.guard()->loss_scale();
+  return results;
+}
+
+double norm_of(const Tensors& tensors) {
+  double squares = 0;
+  for (const NamedTensor& named : tensors)
+    squares += named.tensor.to(at::kDouble).square().sum().item<double>();
+  return std::sqrt(squares);
+}
+
 Float64Copy::Float64Copy(Job& job)
     : job_(job),
       model_(job.file(), job.dataset().layout(), model_options(job.device(), job.communicator())) {
@@ -125,28 +140,28 @@ Float64Copy::Float64Copy(Job& job)
 }
 
 // Neither autocast nor TF32 touches float64, whatever is switched on around this call.
-Results Float64Copy::compute(const Inputs& inputs) {
-  copy_values(model_.state_dict(), job_.model().state_dict());
-  for (const NamedTensor& parameter : model_.named_parameters()) {
-    parameter.tensor.mutable_grad().reset();
-  }
+at::Tensor Float64Copy::compute_batch(const Inputs& inputs) {
   std::vector<at::Tensor> tensors = inputs.tensors();
   for (at::Tensor& tensor : tensors) {
     if (tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
   }
   const c10::AutoGradMode grad_mode(job_.optimizer() != nullptr);
-  const at::Tensor output =
-      model_.forward({tensors.data(), job_.dataset().layout().inputs.size()}, true);
-  if (!job_.file().loss) return results_of(model_, output);
-
-  Communicator* communicator = job_.communicator().get();
-  at::Tensor loss = model_.loss(output, tensors.back());
-  if (communicator != nullptr) {
-    const bool short_batch = inputs.size() > tensors.size();
-    loss = loss * (short_batch ? inputs[tensors.size()].toDouble() : 1.0 / communicator->size());
-  }
+  at::Tensor output = model_.forward({tensors.data(), job_.dataset().layout().inputs.size()}, true);
+  if (!job_.file().loss) return output;
+  const at::Tensor loss = model_.loss(output, tensors.back()) * job_.share_of(inputs);
   if (job_.optimizer() != nullptr) loss.backward();
-  Results results = results_of(model_, loss);
+  return loss.detach();
+}
+
+Results Float64Copy::compute(const std::vector<Inputs>& step) {
+  copy_values(model_.state_dict(), job_.model().state_dict());
+  for (const NamedTensor& parameter : model_.named_parameters()) {
+    parameter.tensor.mutable_grad().reset();
+  }
+  at::Tensor output = compute_batch(step[0]);
+  for (size_t i = 1; i < step.size(); ++i) output += compute_batch(step[i]);
+  Results results = results_of(model_, output);
+  Communicator* communicator = job_.file().loss ? job_.communicator().get() : nullptr;
   if (communicator != nullptr) {
     std::vector<at::Tensor> parts{results.output[0].tensor};
     for (const NamedTensor& gradient : results.gradients) parts.push_back(gradient.tensor);
@@ -156,6 +171,10 @@ Results Float64Copy::compute(const Inputs& inputs) {
 }
 
 void stock_update(Job& job, const Tensors& gradients) {
+  if (const std::optional<GuardOptions>& guard = job.file().optimizer->guard) {
+    if (!(norm_of(gradients) <= guard->skip_above.value_or(std::numeric_limits<float>::max())))
+      return;
+  }
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> parameters;
   const Tensors owners = namesakes(job.model().named_parameters(), gradients);

@@ -26,21 +26,28 @@ struct Results {
 };
 
 Results results_of(const Model& model, const at::Tensor& output);
+/// With the gradients unscaled.
+Results results_of(Job& job, const at::Tensor& output);
+
+double norm_of(const Tensors& tensors);
 
 /// A job's model in float64, without dropout.
 class Float64Copy {
  public:
   explicit Float64Copy(Job& job);
 
-  /// What `job.compute(inputs)` would give from the job's present state, which it leaves alone.
-  Results compute(const Inputs& inputs);
+  /// What `job.compute` would give for a step's batches, from the job's present state, which it
+  /// leaves alone.
+  Results compute(const std::vector<Inputs>& step);
 
  private:
+  at::Tensor compute_batch(const Inputs& inputs);
+
   Job& job_;
   Model model_;
 };
 
-/// Clips and updates with libtorch's own functions, from these gradients.
+/// Clips and updates with libtorch's own functions, from these gradients, unless a guard would not.
 void stock_update(Job& job, const Tensors& gradients);
 
 /// The optimizer's state, by libtorch's name for each kind of moment.

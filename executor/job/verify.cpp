@@ -9,6 +9,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
+#include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/job/job.h"
@@ -42,12 +43,6 @@ double float32_gradient_bound(Job& job) {
   return rounded ? 2 * rounding_error_of(Precision::bf16) : gradient_bound;
 }
 
-JobOptions beside(const Job& job, JobOptions options) {
-  options.device = job.device();
-  options.communicator = job.communicator();
-  return options;
-}
-
 // The step is told as a last argument whether dropout is on, so that each has a graph.
 Inputs with_dropout(Inputs inputs, bool dropout) {
   inputs.push_back(dropout);
@@ -58,7 +53,7 @@ Inputs with_dropout(Inputs inputs, bool dropout) {
 class Pair {
  public:
   Pair(const std::filesystem::path& file, const JobOptions& options)
-      : eager_(Job::load(file, options)), compiled_(Job::load(file, beside(*eager_, options))) {
+      : eager_(Job::load(file, options)), compiled_(Job::load(file, eager_->beside(options))) {
     if (eager_->file().precision != Precision::float32) exact_.emplace(*eager_);
     dropout_settings_ = {eager_->model().has_dropout()};
     if (exact_ && dropout_settings_[0]) dropout_settings_ = {false, true};
@@ -79,7 +74,8 @@ class Pair {
 
   Job& eager() { return *eager_; }
 
-  std::vector<Comparison> compare_step(const Inputs& inputs) {
+  std::vector<Comparison> compare_step(const std::vector<Inputs>& inputs) {
+    if (eager_->guard() != nullptr) settle_loss_scale(inputs);
     eager_->begin_step();
     compiled_->begin_step();
     for (const bool dropout : dropout_settings_) compare_once(inputs, dropout);
@@ -92,9 +88,9 @@ class Pair {
     for (size_t i = 0; i + 1 < inputs.size(); ++i) batch.push_back(inputs[i]);
     compiled_->model().set_dropout(inputs[batch.size()].toBool());
     std::vector<at::Tensor> outputs{compiled_->compute(batch)};
+    if (!compiled_->ends_step(batch)) return outputs;
     gradient_names_.clear();
-    for (const auto& [name, gradient] :
-         reference::results_of(compiled_->model(), outputs[0]).gradients) {
+    for (const auto& [name, gradient] : reference::results_of(*compiled_, outputs[0]).gradients) {
       gradient_names_.push_back(name);
       outputs.push_back(gradient.clone(at::MemoryFormat::Contiguous));
     }
@@ -102,14 +98,33 @@ class Pair {
     return outputs;
   }
 
-  Results replay_from_eagers_state(const Inputs& inputs) {
+  Results compute_eagerly(const std::vector<Inputs>& step) {
+    if (eager_->optimizer() != nullptr) eager_->optimizer()->zero_grad();
+    at::Tensor output;
+    for (const Inputs& inputs : step) output = eager_->compute(inputs);
+    return reference::results_of(*eager_, output);
+  }
+
+  // A step that overflows has no gradients to compare, so both sides start from a scale with room.
+  void settle_loss_scale(const std::vector<Inputs>& step) {
+    const at::Tensor& scale = eager_->guard()->loss_scale();
+    while (scale.item<double>() > 1 &&
+           !std::isfinite(reference::norm_of(compute_eagerly(step).gradients))) {
+      scale.div_(4);
+    }
+  }
+
+  Results replay_from_eagers_state(const std::vector<Inputs>& step, bool dropout) {
+    if (eager_->guard() != nullptr)
+      reference::copy_values(compiled_->guard()->state(), eager_->guard()->state());
     reference::copy_values(compiled_->model().state_dict(), eager_->model().state_dict());
     std::map<std::string, Tensors> moments = reference::moments_of(*compiled_);
     for (const auto& [kind, values] : reference::moments_of(*eager_)) {
       reference::copy_values(moments[kind], values);
     }
-    const Replay replay = executor_->replay(inputs);
-    replay.synchronize();
+    for (size_t i = 0; i + 1 < step.size(); ++i) executor_->replay(with_dropout(step[i], dropout));
+    const Replay replay = executor_->replay(with_dropout(step.back(), dropout));
+    executor_->synchronize();
     Results results = reference::results_of(compiled_->model(), replay.output());
     results.gradients.clear();
     for (size_t i = 0; i < gradient_names_.size(); ++i) {
@@ -118,17 +133,17 @@ class Pair {
     return results;
   }
 
-  void compare_once(const Inputs& inputs, bool dropout) {
+  void compare_once(const std::vector<Inputs>& inputs, bool dropout) {
     std::optional<Results> exact;
     if (exact_ && !dropout) exact = exact_->compute(inputs);
 
     at::Generator generator = at::globalContext().defaultGenerator(eager_->device());
     const at::Tensor at_start = generator.get_state();
-    const Results replay = replay_from_eagers_state(with_dropout(inputs, dropout));
+    const Results replay = replay_from_eagers_state(inputs, dropout);
     const at::Tensor after_replay = generator.get_state();
     generator.set_state(at_start);
     eager_->model().set_dropout(dropout);
-    const Results eager = reference::results_of(eager_->model(), eager_->compute(inputs));
+    const Results eager = compute_eagerly(inputs);
 
     add("random draws", {{"generator", after_replay}}, {{"generator", generator.get_state()}}, 0);
     const auto add_part = [&](const std::string& what, Tensors Results::* part, double bound) {
@@ -220,12 +235,12 @@ VerifyReport verify(const std::filesystem::path& file, const JobOptions& options
   Pair pair(file, options);
   Job& job = pair.eager();
   const c10::DeviceGuard on_device(job.device());
-  const std::vector<Inputs> examples = job.examples();
+  const std::vector<std::vector<Inputs>> examples = job.example_steps();
   VerifyReport report;
-  const auto check = [&](const Inputs& inputs) {
+  const auto check = [&](const std::vector<Inputs>& inputs) {
     report.add_step(of_all_ranks(pair.compare_step(inputs), job));
   };
-  while (report.steps < steps && !report.failure) check(job.next_inputs());
+  while (report.steps < steps && !report.failure) check(job.next_step());
   for (size_t i = 1; i < examples.size() && !report.failure; ++i) check(examples[i]);
   return report;
 }

@@ -88,7 +88,7 @@ void Context::require_floats() const {
     if (type.classes) {
       fail(
           fmt::format("this layer takes floating-point numbers, but gets whole numbers {}. Put an "
-                      "`embedding` before it.",
+                      "`embedding` before it, or list an array of amounts in data.numbers.",
                       describe(type.shape)));
     }
   }

@@ -68,6 +68,10 @@ ModelSummary build_network(const StepFile& file, const BatchLayout& layout, Netw
   ModelSummary summary{std::ssize(network.sites), network.weights.parameters(),
                        network.weights.trainable(), output.shape};
   summary.rows = network.traits.rows;
+  for (const Weight& weight : network.weights.all()) {
+    summary.weights.push_back(
+        {weight.name, weight.shape, (weight.tied_to != nullptr ? *weight.tied_to : weight).name});
+  }
   if (!file.loss) return summary;
   if (!layout.target) {
     throw InputError(file.loss->where, "the loss needs a target. Add `target` to `data`.");

@@ -13,6 +13,7 @@
 #include "stepgraph/collectives/operations/kind.h"
 #include "stepgraph/collectives/reduction.h"
 #include "stepgraph/executor/data/field.h"
+#include "stepgraph/executor/named_tensor.h"
 #include "stepgraph/executor/stepfile/step_file.h"
 #include "stepgraph/graphs/plan/topology.h"
 
@@ -32,11 +33,6 @@ struct ModelOptions {
   std::function<at::Tensor(const at::Tensor&, const LayerCollective&)> collective;
 };
 
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
-};
-
 struct ParameterGroup {
   GroupSettings settings;
   std::vector<NamedTensor> parameters;
@@ -48,6 +44,13 @@ struct RowNeeds {
   std::optional<Location> same_on_all_ranks;
 };
 
+/// An entry of the state dict.
+struct WeightShape {
+  std::string name;
+  std::vector<int64_t> shape;
+  std::string owner;  ///< its own name, or that of the weight that it is tied to
+};
+
 struct ModelSummary {
   int64_t layers = 0;      ///< with `repeat` written out
   int64_t parameters = 0;  ///< numbers, with tied weights counted once
@@ -57,6 +60,7 @@ struct ModelSummary {
   /// Dataset::check_labels does that, and can name the line.
   std::optional<int64_t> classes;
   RowNeeds rows;
+  std::vector<WeightShape> weights;
 };
 
 /// Makes every check that Model's constructor makes, and allocates no weights.

@@ -126,6 +126,7 @@ void AdoptedOptimizer::shard(std::shared_ptr<Communicator> communicator) {
 
 void AdoptedOptimizer::gather_state() {
   const c10::NoGradGuard no_grad;
+  settle_counts();
   pull();
   for (const Parameter& parameter : parameters_) {
     if (parameter.moments.empty() || parameter.count == 0) continue;
@@ -133,6 +134,37 @@ void AdoptedOptimizer::gather_state() {
     for (at::Tensor& moment : whole) moment = shards_.whole_moment(moment, parameter.tensor);
     stock_->set_state(parameter.tensor, parameter.count, whole);
   }
+}
+
+AdoptedOptimizer::Saved AdoptedOptimizer::saved(size_t index) const {
+  const c10::NoGradGuard no_grad;
+  Saved saved{counts_[static_cast<int64_t>(index)], parameters_[index].moments};
+  for (at::Tensor& moment : saved.moments)
+    moment = shards_.whole_moment(moment, parameters_[index].tensor);
+  return saved;
+}
+
+void AdoptedOptimizer::restore(size_t index, const Saved& saved) {
+  const c10::NoGradGuard no_grad;
+  Parameter& parameter = parameters_[index];
+  for (size_t m = 0; m < parameter.moments.size(); ++m) {
+    parameter.moments[m].copy_(shards_.own_moment(saved.moments[m], parameter.tensor));
+  }
+  set_count(parameter, saved.count.item<int64_t>());
+  counts_stale_ = true;
+}
+
+void AdoptedOptimizer::set_count(Parameter& parameter, int64_t count) {
+  parameter.count = count;
+  if (!parameter.moments.empty()) stock_->set_state(parameter.tensor, count, parameter.moments);
+}
+
+void AdoptedOptimizer::settle_counts() {
+  if (!std::exchange(unsettled_, false)) return;
+  pull();
+  const at::Tensor counts = counts_.cpu();
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    set_count(parameters_[i], counts.const_data_ptr<int64_t>()[i]);
 }
 
 void AdoptedOptimizer::allocate() {
@@ -234,6 +266,7 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
   if (options.found_inf.defined()) {
     skip = options.found_inf.reshape({}).to(at::kFloat);
     skipped_.add_(skip->ne(0));
+    may_skip_ = !stock_->follows_counts();
   }
   std::map<std::pair<at::ScalarType, device::Moments>, Batch> batches;
   std::vector<int> updated;
@@ -273,32 +306,22 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
 }
 
 void AdoptedOptimizer::push(const std::vector<int>& updated) {
+  unsettled_ = may_skip_;
   for (const int index : updated) {
-    Parameter& parameter = parameters_[index];
-    ++parameter.count;
+    set_count(parameters_[index], parameters_[index].count + 1);
     // Autograd then refuses a backward through the old weights, as it does after a stock step.
-    parameter.tensor.unsafeGetTensorImpl()->bump_version();
-    if (parameter.moments.empty()) continue;
-    stock_->set_state(parameter.tensor, parameter.count, parameter.moments);
+    parameters_[index].tensor.unsafeGetTensorImpl()->bump_version();
   }
 }
 
 void AdoptedOptimizer::retract(const std::vector<int>& updated) {
   counts_stale_ = true;
-  for (const int index : updated) {
-    Parameter& parameter = parameters_[index];
-    --parameter.count;
-    if (parameter.moments.empty()) continue;
-    stock_->set_state(parameter.tensor, parameter.count, parameter.moments);
-  }
+  for (const int index : updated) set_count(parameters_[index], parameters_[index].count - 1);
 }
 
 bool AdoptedOptimizer::roll_back() {
   counts_stale_ = stock_->refresh() || counts_stale_;
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.moments.empty()) continue;
-    stock_->set_state(parameter.tensor, parameter.count, parameter.moments);
-  }
+  for (Parameter& parameter : parameters_) set_count(parameter, parameter.count);
   bool changed = false;
   for (size_t group = 0; group < settings_.size(); ++group) {
     changed = changed || stock_->settings(group) != settings_[group];

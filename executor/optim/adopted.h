@@ -38,6 +38,17 @@ class AdoptedOptimizer {
   /// Gives the stock side whole moments, until the next `pull`. All ranks call it together.
   void gather_state();
 
+  /// A parameter's state, as checkpoints hold it. `index` counts as in `parameters`.
+  struct Saved {
+    at::Tensor count;
+    std::vector<at::Tensor> moments;  ///< in the parameter's shape
+  };
+  size_t moment_count(size_t index) const { return rules_[parameters_[index].group]; }
+  /// Perhaps the live tensors. Call `pull` first. All ranks call it together.
+  Saved saved(size_t index) const;
+  /// Call `pull` afterwards.
+  void restore(size_t index, const Saved& saved);
+
   /// Gives moments to the parameters that may get an update.
   void allocate();
 
@@ -55,6 +66,10 @@ class AdoptedOptimizer {
   /// `pull`.
   void retract(const std::vector<int>& updated);
 
+  /// After updates that the device may have skipped: waits for the current stream, and gives the
+  /// stock side the true step counts.
+  void settle_counts();
+
   /// Undoes what a step did to the stock side since `pull`. Returns whether it changed settings.
   bool roll_back();
 
@@ -68,6 +83,7 @@ class AdoptedOptimizer {
 
   void check_parameters() const;
   void pull_state(size_t index);
+  void set_count(Parameter& parameter, int64_t count);
 
   std::unique_ptr<StockOptimizer> stock_;
   Shards shards_;
@@ -79,6 +95,8 @@ class AdoptedOptimizer {
   at::Tensor counts_;
   at::Tensor skipped_;
   bool counts_stale_ = false;
+  mutable bool may_skip_ = false;  // some update that was issued may
+  bool unsettled_ = false;
 };
 
 }  // namespace stepgraph

@@ -37,6 +37,7 @@ class LibtorchOptimizer final : public StockOptimizer {
   std::string name() const override {
     return is_sgd ? "SGD" : std::is_same_v<Options, optim::AdamOptions> ? "Adam" : "AdamW";
   }
+  bool follows_counts() const override { return false; }
   size_t groups() const override { return optimizer_.param_groups().size(); }
 
   const std::vector<at::Tensor>& parameters(size_t group) const override {

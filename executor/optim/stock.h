@@ -34,6 +34,9 @@ class StockOptimizer {
   /// Follows each change of the counts on the device. If `may_skip`, the host cannot know them.
   virtual void counts_changed(const at::Tensor& /*counts*/, bool /*may_skip*/) {}
 
+  /// Whether it takes its counts from the device then, and needs no other word of skipped updates.
+  virtual bool follows_counts() const { return true; }
+
   /// For messages: `AdamW`.
   virtual std::string name() const = 0;
   virtual size_t groups() const = 0;

@@ -5,12 +5,10 @@
 #include <vector>
 
 #include <fmt/format.h>
-#include <glob.h>
 
 #include "stepgraph/executor/stepfile/limits.h"
 #include "stepgraph/executor/stepfile/sections.h"
 #include "stepgraph/executor/stepfile/sizes.h"
-#include "stepgraph/support/environment.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph {
@@ -32,51 +30,13 @@ Type field_table() {
       "shape");
 }
 
-// The file at `relative` in `folder`, or else those that it matches as a glob, sorted.
-std::vector<fs::path> files_at(const fs::path& folder, const fs::path& relative) {
-  std::error_code ignored;
-  if (fs::exists(folder / relative, ignored)) return {folder / relative};
-  std::string escaped;
-  for (const char c : folder.string()) {
-    if (c == '*' || c == '?' || c == '[' || c == '\\') escaped += '\\';
-    escaped += c;
-  }
-  glob_t found{};
-  std::vector<fs::path> files;
-  if (glob((escaped / relative).c_str(), GLOB_NOSORT, nullptr, &found) == 0) {
-    files.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  }
-  globfree(&found);
-  std::erase_if(files, [&](const fs::path& file) { return !fs::is_regular_file(file, ignored); });
-  std::ranges::sort(files);
-  return files;
-}
-
-std::vector<fs::path> find_files(const Value& name, const fs::path& folder) {
-  const fs::path relative = name.text;
-  std::vector<fs::path> files = files_at(folder, relative);
-  // A shell completes the path in a flag from the working folder.
-  const bool from_flag = name.where.line == 0;
-  if (files.empty() && from_flag) files = files_at({}, relative);
-  if (!files.empty()) return files;
-
-  const std::optional<fs::path> data_folder = Environment::read().data_folder;
-  if (data_folder) files = files_at(*data_folder, relative.filename());
-  if (!files.empty()) return files;
-  throw InputError(
-      name.where,
-      fmt::format("there is no file {}{}. Paths are relative to the step file. `make data` gets "
-                  "the examples' data, and STEPGRAPH_DATA can name a folder that has the file.",
-                  (folder / relative).lexically_normal().string(),
-                  data_folder ? ", nor one of that name in " + data_folder->string() : ""));
-}
-
 std::string format_of(const Value& section) {
   const Value* file = section.find("file");
   if (const Value* format = section.find("format")) return format->text;
   if (file == nullptr) return "random";
-  const std::string extension = lower_case(fs::path(file->items[0].text).extension().string());
-  return extension == ".csv" || extension == ".tsv" ? "csv" : "text";
+  if (section.find("tokens") != nullptr) return "tokens";
+  if (!is_array_file(file->items[0].text)) return is_csv_file(file->items[0].text) ? "csv" : "text";
+  return section.find("context") != nullptr ? "tokens" : "arrays";
 }
 
 std::optional<char> read_character(const Value* value) {
@@ -106,6 +66,28 @@ void read_text(const Value& section, DataSpec& data) {
     throw InputError(section.where,
                      "text needs `context`, the bytes in a row. Add it, or add "
                      "`format: csv` if the file is a table.");
+  }
+}
+
+void read_tokens(const Value& section, DataSpec& data) {
+  data.format = DataSpec::Format::tokens;
+  data.context = section["context"].integer;
+  data.token_type = section["tokens"].text;
+  if (const Value* classes = section.find("classes")) data.classes = classes->integer;
+  if (data.context == 0) throw InputError(section.where, "add `context`, the tokens in a row.");
+}
+
+void read_arrays(const Value& section, DataSpec& data) {
+  data.format = DataSpec::Format::arrays;
+  data.scale = section["scale"].number;
+  data.ignore = section["ignore"].texts();
+  data.ids = section["ids"].texts();
+  data.numbers = section["numbers"].texts();
+  if (data.target.size() > 1) {
+    throw InputError(data.target_where, "the target is one array. Name one.");
+  }
+  if (std::ranges::find_first_of(data.ids, data.numbers) != data.ids.end()) {
+    throw InputError(section.where_of("ids"), "an array is in `numbers` too. List it once.");
   }
 }
 
@@ -161,32 +143,46 @@ void read_random(const Value& section, DataSpec& data) {
 Type data_table() {
   return table({
       key("file", one_or_list(text(), most_names),
-          "The data, relative to the step file. Text may be several files or globs.")
-          .only_for({"csv", "text"}),
-      key("format", choice({"csv", "text"}),
-          "By default .csv and .tsv are csv, and all else text."),
+          "The data, relative to the step file. All but CSV may be several files or globs.")
+          .only_for({"csv", "text", "arrays", "tokens"}),
+      key("format", choice({"csv", "text", "arrays", "tokens"}),
+          "By default .csv and .tsv are csv, .npy and .safetensors arrays, and all else text."),
+      key("keep_on", choice({"auto", "device", "host"}),
+          "Where the rows stay. From the host they stream. auto: on the device if they fit.",
+          "auto"),
       key("random", map(field_table()), "Random fields by name, in place of a file.")
           .only_for({"random"}),
       required("batch", size(), "Rows in a batch, for each rank."),
       key("validation", proper_fraction(), "The share of the data, at its end, to hold out.", "0"),
       key("shuffle", boolean(), "Whether each pass takes the rows in a new order.", "true"),
       key("target", one_or_list(text(), most_names),
-          "The CSV columns, or the random field, that the loss compares with.")
-          .only_for({"csv", "random"}),
-      key("scale", number(), "CSV: multiplies the inputs.", "1").only_for({"csv"}),
-      key("ignore", one_or_list(text(), most_names), "CSV: columns to leave out.")
-          .only_for({"csv"}),
+          "The CSV columns, the array or the random field that the loss compares with.")
+          .only_for({"csv", "random", "arrays"}),
+      key("scale", number(), "Multiplies the inputs that are numbers.", "1")
+          .only_for({"csv", "arrays"}),
+      key("ignore", one_or_list(text(), most_names), "Columns or arrays to leave out.")
+          .only_for({"csv", "arrays"}),
+      key("ids", one_or_list(text(), most_names), "Arrays that hold ids, whatever their type.")
+          .only_for({"arrays"}),
+      key("numbers", one_or_list(text(), most_names),
+          "Arrays that hold amounts, whatever their type.")
+          .only_for({"arrays"}),
+      key("tokens", choice({"uint8", "uint16", "uint32", "int16", "int32", "int64"}),
+          "The type of the tokens in a file that holds nothing else.")
+          .only_for({"tokens"}),
+      key("classes", size(), "The size of the vocabulary. By default the largest token plus one.")
+          .only_for({"tokens"}),
       key("delimiter", text(), "CSV: one character, or `tab`. Found from the file by default.")
           .only_for({"csv"}),
       key("decimal", choice({".", ","}), "CSV: the decimal mark. Found from the file by default.")
           .only_for({"csv"}),
-      key("context", size(), "Text: bytes in a row.").only_for({"text"}),
+      key("context", size(), "Bytes or tokens in a row.").only_for({"text", "tokens"}),
       key("rows", size(), "Random data: how many rows. By default one batch for all ranks.")
           .only_for({"random"}),
   });
 }
 
-DataSpec read_data(const Value& section, const fs::path& folder) {
+DataSpec read_data(const Value& section, const FileFinder& find) {
   if (section.find("file") == nullptr && section.find("random") == nullptr) {
     throw InputError(section.where, "there is no data. Add `file`, or `random`.");
   }
@@ -204,11 +200,13 @@ DataSpec read_data(const Value& section, const fs::path& folder) {
   data.validation = section["validation"].number;
   data.shuffle = section["shuffle"].flag;
   data.target = section["target"].texts();
+  if (section["keep_on"].text == "device") data.keep_on = DataSpec::Place::device;
+  if (section["keep_on"].text == "host") data.keep_on = DataSpec::Place::host;
   data.where = section.where;
   data.files_where = section.where_of("file");
   data.target_where = section.where_of("target");
   for (const Value& name : section["file"].items) {
-    const std::vector<fs::path> files = find_files(name, folder);
+    const std::vector<fs::path> files = find(name);
     data.files.insert(data.files.end(), files.begin(), files.end());
   }
 
@@ -216,6 +214,10 @@ DataSpec read_data(const Value& section, const fs::path& folder) {
     read_csv(section, data);
   } else if (format == "text") {
     read_text(section, data);
+  } else if (format == "arrays") {
+    read_arrays(section, data);
+  } else if (format == "tokens") {
+    read_tokens(section, data);
   } else {
     read_random(section, data);
   }

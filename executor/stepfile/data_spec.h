@@ -27,24 +27,25 @@ struct RandomField {
 
 /// The `data` section of a step file.
 struct DataSpec {
-  enum class Format : uint8_t { csv, text, random };
+  enum class Format : uint8_t { csv, text, random, arrays, tokens };
+  enum class Place : uint8_t { automatic, device, host };
 
   Format format = Format::csv;
   int64_t batch = 0;      ///< rows for each rank
   double validation = 0;  ///< the share, at the end, that is held out
   bool shuffle = true;
 
-  /// csv: one file. text: one or more, joined in order. Already resolved against the step file.
+  /// csv: one file. Text and tokens are joined in order. Already resolved against the step file.
   std::vector<std::filesystem::path> files;
-  /// csv: the target's columns. random: the target's field. Empty where there is no target.
+  /// csv: the target's columns. Else the target's field. Empty where there is no target.
   std::vector<std::string> target;
 
-  double scale = 1;                 ///< csv: multiplies the inputs
-  std::vector<std::string> ignore;  ///< csv: columns to leave out
+  double scale = 1;                 ///< csv and arrays: multiplies the inputs that are numbers
+  std::vector<std::string> ignore;  ///< columns or arrays to leave out
   std::optional<char> delimiter;    ///< csv: found from the file unless given
   std::optional<char> decimal;      ///< csv: likewise
 
-  int64_t context = 0;  ///< text: bytes in a row
+  int64_t context = 0;  ///< bytes or tokens in a row
 
   std::vector<RandomField> fields;  ///< random
   std::optional<int64_t> rows;      ///< random: one batch for all ranks unless given
@@ -52,6 +53,14 @@ struct DataSpec {
   Location where;  ///< of the section
   Location files_where;
   Location target_where;
+
+  Place keep_on = Place::automatic;
+  std::vector<std::string> ids;      ///< arrays: inputs that are ids, whatever their type
+  std::vector<std::string> numbers;  ///< arrays: inputs that are amounts, likewise
+  std::string token_type;            ///< tokens: empty if the files tell
+  std::optional<int64_t> classes;    ///< tokens: one more than the largest unless given
+  /// For new rows of a trained model: the columns or arrays to take, in this order, and no others.
+  std::vector<std::string> inputs;
 };
 
 }  // namespace stepgraph

@@ -58,6 +58,46 @@ Type schedule_table() {
       "type");
 }
 
+Type skip_table() {
+  return table(
+      {key("enabled", boolean(), "Whether to skip an update whose gradients are not finite.",
+           "true"),
+       key("above", positive(), "Also skip one whose gradients' norm is above this."),
+       key("patience", integer(1, limits::steps), "Skips in a row at which the run stops.", "50")},
+      "enabled");
+}
+
+Type loss_scale_table() {
+  Type growth = number();
+  growth.least = 1;
+  Type backoff = positive();
+  backoff.most = 1;
+  return table(
+      {key("initial", positive(), "What the loss is multiplied by at first.", "65536"),
+       key("growth", growth, "What the scale grows by.", "2"),
+       key("growth_every", integer(1, limits::steps), "Finite steps before it grows.", "2000"),
+       key("backoff", backoff, "What gradients that are not finite multiply it by.", "0.5")},
+      "initial");
+}
+
+std::optional<GuardOptions> read_guard(const Value& section, Precision precision) {
+  const Value* skip = section.find("skip");
+  const bool scales = precision == Precision::fp16;
+  if (skip != nullptr && !(*skip)["enabled"].flag) {
+    if (!scales) return std::nullopt;
+    throw InputError(skip->where, "fp16 has to skip the updates that overflow. Remove this.");
+  }
+  if (skip == nullptr && !scales) return std::nullopt;
+  GuardOptions guard;
+  if (const Value* clip = section.find("clip")) guard.clip = clip->number;
+  if (const Value* above = section["skip"].find("above")) guard.skip_above = above->number;
+  if (const Value& scale = section["loss_scale"]; scales) {
+    guard.loss_scaling = {scale["initial"].number, scale["growth"].number, scale["backoff"].number,
+                          scale["growth_every"].integer};
+  }
+  return guard;
+}
+
 GroupSettings read_settings(const Value& group, const Value& optimizer) {
   const auto get = [&](const char* name) -> const Value& {
     const Value* own = group.find(name);
@@ -150,6 +190,8 @@ Type optimizer_table() {
       with_settings({
           required("type", choice({"sgd", "adam", "adamw"}), "One of sgd, adam and adamw."),
           key("clip", positive(), "The most that the norm of all gradients may be."),
+          key("skip", skip_table(), "Skips updates whose gradients are not finite, or too large."),
+          key("loss_scale", loss_scale_table(), "For fp16: how the loss is scaled."),
           key("schedule", schedule_table(), "How the learning rate moves over the run."),
           key("groups", list(group_table(), 0, most_groups),
               "Other settings for some parameters. The first group that matches wins."),
@@ -157,7 +199,7 @@ Type optimizer_table() {
       "type");
 }
 
-OptimizerSpec read_optimizer(const Value& section, int64_t train_steps) {
+OptimizerSpec read_optimizer(const Value& section, int64_t train_steps, Precision precision) {
   OptimizerSpec spec;
   if (section["type"].text == "sgd") spec.kind = OptimizerSpec::Kind::sgd;
   if (section["type"].text == "adam") spec.kind = OptimizerSpec::Kind::adam;
@@ -168,6 +210,8 @@ OptimizerSpec read_optimizer(const Value& section, int64_t train_steps) {
   if (const Value* clip = section.find("clip")) spec.clip = clip->number;
   spec.schedule = read_schedule(section["schedule"], spec.defaults.lr, train_steps);
   spec.where = section.where;
+  spec.guard = read_guard(section, precision);
+  spec.patience = section["skip"]["patience"].integer;
   return spec;
 }
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "stepgraph/executor/stepfile/data_spec.h"
+#include "stepgraph/executor/stepfile/paths.h"
 #include "stepgraph/executor/stepfile/step_file.h"
 #include "stepgraph/executor/stepfile/syntax/type.h"
 #include "stepgraph/executor/stepfile/value.h"
@@ -13,11 +14,10 @@
 namespace stepgraph {
 
 Type data_table();
-/// `folder` is the step file's.
-DataSpec read_data(const Value& section, const std::filesystem::path& folder);
+DataSpec read_data(const Value& section, const FileFinder& find);
 
 Type optimizer_table();
-OptimizerSpec read_optimizer(const Value& section, int64_t train_steps);
+OptimizerSpec read_optimizer(const Value& section, int64_t train_steps, Precision precision);
 
 Type streams_table();
 StreamOptions read_streams(const Value& section, const Value& model);

@@ -12,7 +12,8 @@ namespace {
 
 using namespace types;
 
-const std::vector<Precision> precisions{Precision::float32, Precision::tf32, Precision::bf16};
+const std::vector<Precision> precisions{Precision::float32, Precision::tf32, Precision::bf16,
+                                        Precision::fp16};
 
 Type loss_table() {
   return table(
@@ -41,7 +42,25 @@ Type train_table() {
   return table({key("steps", integer(1, limits::steps), "The step to train up to.", "1000"),
                 key("log_every", integer(1, limits::steps), "Steps between two log lines.", "100"),
                 key("validate_every", integer(0, limits::steps),
-                    "Steps between two validations. With 0, only at the end.", "0")});
+                    "Steps between two validations. With 0, only at the end.", "0"),
+                key("accumulate", integer(1, limits::micro_batches),
+                    "Batches whose gradients make one update.", "1")});
+}
+
+Type checkpoints_table() {
+  return table(
+      {key("every", integer(0, limits::steps), "Steps between two checkpoints, or 0.", "0"),
+       key("minutes", non_negative(), "The most minutes between two checkpoints, or 0.", "10"),
+       key("keep", integer(1, limits::steps), "How many of the newest stay, beside the best.",
+           "3")},
+      "every");
+}
+
+Type weights_table() {
+  return table({required("file", text(), "A safetensors file, or a checkpoint's folder."),
+                key("strict", boolean(),
+                    "Whether each weight must be in the file, and nothing else.", "true")},
+               "file");
 }
 
 const Type& file_table() {
@@ -53,21 +72,24 @@ const Type& file_table() {
       required("model", types::layers(), "The list of layers."),
       key("loss", loss_table(), "What compares the model's output with the target."),
       key("optimizer", optimizer_table(), "What updates the weights."),
-      key("precision", choice_of(precisions, {"fp16"}),
-          "tf32 is float32 with TF32 matrix products. bf16 is autocast over float32 weights.",
+      key("precision", choice_of(precisions),
+          "tf32 is float32 with TF32 matrix products. bf16 and fp16 are autocast over float32 "
+          "weights.",
           "float32"),
       key("deterministic", boolean(), "Whether runs must repeat bit for bit.", "false"),
       key("channels_last", boolean(), "Lay out 2-d convolutions with the channels last.", "false"),
       key("streams", streams_table(), "Which CUDA streams the work runs on."),
       key("collectives", collectives_table(), "How ranks work together."),
       key("train", train_table(), "How long to train, and how often to report."),
+      key("checkpoints", checkpoints_table(), "When a run with --out saves, and what it keeps."),
+      key("weights", weights_table(), "Weights to start from, under PyTorch's names."),
       key("anchors", any(), "A place for YAML anchors. Nothing else reads it."),
   });
   return type;
 }
 
 LossSpec read_loss(const Value& section, const DataSpec& data) {
-  if (data.format != DataSpec::Format::text && data.target.empty()) {
+  if (data.context == 0 && data.target.empty()) {
     throw InputError(data.where, "the loss needs a target. Add `target` to `data`.");
   }
   const std::string& type = section["type"].text;
@@ -91,10 +113,16 @@ Value read_checked(const std::filesystem::path& path, const std::vector<std::str
   return check(*root, file_table(), root->where());
 }
 
-}  // namespace
+WeightsSpec read_weights(const Value& section, const FileFinder& find) {
+  const std::vector<std::filesystem::path> files = find(section["file"]);
+  if (files.size() > 1) {
+    throw InputError(section.where, "this matches several files. Name one, with all the weights.");
+  }
+  return {files[0], section["strict"].flag, section.where};
+}
 
-StepFile load_step_file(const std::filesystem::path& path,
-                        const std::vector<std::string>& overrides) {
+StepFile read_file(const std::filesystem::path& path, const std::vector<std::string>& overrides,
+                   const FileFinder& find) {
   const Value root = read_checked(path, overrides);
   StepFile file;
   file.path = path;
@@ -109,17 +137,38 @@ StepFile load_step_file(const std::filesystem::path& path,
                       collectives["reduce_in"].text == "bf16",
                       collectives["shard"].text == "optimizer"};
   const Value& train = root["train"];
-  file.train = {train["steps"].integer, train["log_every"].integer,
-                train["validate_every"].integer};
+  file.train = {train["steps"].integer, train["log_every"].integer, train["validate_every"].integer,
+                train["accumulate"].integer};
+  const Value& checkpoints = root["checkpoints"];
+  file.checkpoints = {checkpoints["every"].integer, checkpoints["minutes"].number,
+                      checkpoints["keep"].integer};
   if (const Value* optimizer = root.find("optimizer")) {
     if (root.find("loss") == nullptr) {
       throw InputError(optimizer->where, "an optimizer needs a loss. Add `loss`, or remove this.");
     }
-    file.optimizer = read_optimizer(*optimizer, file.train.steps);
+    file.optimizer = read_optimizer(*optimizer, file.train.steps, file.precision);
+  } else if (file.train.accumulate > 1) {
+    throw InputError(train.where_of("accumulate"),
+                     "without an optimizer there are no gradients to add up.");
   }
-  file.data = read_data(root["data"], path.parent_path());
+  file.data = read_data(root["data"], find);
+  if (const Value* weights = root.find("weights")) file.weights = read_weights(*weights, find);
   if (const Value* loss = root.find("loss")) file.loss = read_loss(*loss, file.data);
   return file;
+}
+
+}  // namespace
+
+StepFile load_step_file(const std::filesystem::path& path,
+                        const std::vector<std::string>& overrides) {
+  return read_file(path, overrides,
+                   [&](const Value& name) { return find_files(name, path.parent_path()); });
+}
+
+StepFile describe_step_file(const std::filesystem::path& path,
+                            const std::vector<std::string>& overrides) {
+  return read_file(path, overrides,
+                   [&](const Value& name) { return std::vector{path.parent_path() / name.text}; });
 }
 
 std::string step_file_schema() {

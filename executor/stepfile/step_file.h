@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "stepgraph/executor/optim/guard_options.h"
 #include "stepgraph/executor/optim/schedule.h"
 #include "stepgraph/executor/stepfile/data_spec.h"
 #include "stepgraph/executor/stepfile/value.h"
@@ -59,12 +60,15 @@ struct OptimizerSpec {
   std::optional<double> clip;  ///< the most that the norm of all gradients together may be
   RateSchedule schedule;
   Location where;
+  std::optional<GuardOptions> guard;  ///< under `skip`, and in fp16
+  int64_t patience = 0;               ///< skips in a row at which a run stops
 };
 
-enum class Precision : uint8_t { float32, tf32, bf16 };
+enum class Precision : uint8_t { float32, tf32, bf16, fp16 };
 
 constexpr std::string_view name_of(Precision precision) {
   if (precision == Precision::float32) return "float32";
+  if (precision == Precision::fp16) return "fp16";
   return precision == Precision::tf32 ? "tf32" : "bf16";
 }
 
@@ -79,6 +83,20 @@ struct TrainSpec {
   int64_t steps = 0;
   int64_t log_every = 0;       ///< 1 or more
   int64_t validate_every = 0;  ///< 0: only at the end
+  int64_t accumulate = 1;      ///< micro-batches in a step
+};
+
+struct CheckpointSpec {
+  int64_t every = 0;   ///< steps; 0 is never
+  double minutes = 0;  ///< likewise
+  int64_t keep = 0;
+};
+
+/// What the model starts from.
+struct WeightsSpec {
+  std::filesystem::path file;
+  bool strict = true;
+  Location where;
 };
 
 /// A step file with every default filled in.
@@ -95,12 +113,18 @@ struct StepFile {
   StreamOptions streams;  ///< the `streams` section alone: Model::streams adds the layers' part
   CollectivesSpec collectives;
   TrainSpec train;
+  CheckpointSpec checkpoints;
+  std::optional<WeightsSpec> weights;
 };
 
 /// Reads and checks a step file, and finds its data files. `overrides` are the arguments of
 /// `--set`, such as `optimizer.lr=3e-4`. Throws InputError.
 StepFile load_step_file(const std::filesystem::path& path,
                         const std::vector<std::string>& overrides = {});
+
+/// The same for a model that is already trained: the files that it names need not be there.
+StepFile describe_step_file(const std::filesystem::path& path,
+                            const std::vector<std::string>& overrides = {});
 
 /// The JSON Schema of step files, made from the tables that the parser uses.
 std::string step_file_schema();

@@ -35,7 +35,10 @@ class Parser {
     std::string_view sizes = word_;
     loop.elements = number<int64_t>(take_until(sizes, 'x'));
     if (!sizes.empty()) loop.columns = number<int64_t>(sizes);
-    if (loop.columns > 0) loop.elements *= loop.columns;
+    expect(loop.elements >= 0 && loop.columns >= 0);
+    if (loop.columns > 0) {
+      expect(!__builtin_mul_overflow(loop.elements, loop.columns, &loop.elements));
+    }
     while (!text.empty()) {
       word_ = take_until(text, ' ');
       Instruction instruction = parse_instruction(word_, loop);
@@ -135,11 +138,13 @@ std::vector<Loop> parse_loops(std::string_view code, const std::vector<View>& wr
 
 std::vector<Loop> loops_of(const Node& node) {
   if (node.op != loops_op) return {};
+  const auto* code = node.arguments.empty() ? nullptr : node.arguments.back().get<std::string>();
+  if (code == nullptr) throw InputError("A call of loops needs their code as its last argument.");
   std::vector<View> written;
   std::vector<View> read;
   for_each_view(node.arguments,
                 [&](const View& view) { (view.written ? written : read).push_back(view); });
-  return parse_loops(*node.arguments.back().get<std::string>(), written, read);
+  return parse_loops(*code, written, read);
 }
 
 std::optional<Loop> single_loop(const Node& node) {

@@ -41,7 +41,6 @@ struct Matmul {
 };
 
 inline constexpr std::string_view sum_squares_op = "stepgraph::sum_squares";
-inline constexpr std::string_view stamp_op = "stepgraph::stamp_";
 inline constexpr std::string_view as_is_op = "stepgraph::as_is";
 inline constexpr std::string_view advance_op = "stepgraph::advance_";
 inline constexpr std::string_view all_gather_op = "stepgraph::all_gather_";

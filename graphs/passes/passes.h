@@ -30,7 +30,6 @@ struct PassOptions {
   bool keep_scopes = false;
   /// As in CompileOptions. The compiler fills it in.
   bool exclusive_weights = false;
-  std::vector<Pass> after_fusion;  ///< run last
 };
 
 /// Runs the passes in order, and the verifier after each.

@@ -49,7 +49,7 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
       {"batch", scoped(batch_loops)},
       {"early-updates", update_early},
   };
-  for (const std::vector<Pass>* more : {&options.extra, &fusing, &options.after_fusion}) {
+  for (const std::vector<Pass>* more : {&options.extra, &fusing}) {
     passes.insert(passes.end(), more->begin(), more->end());
   }
   std::vector<std::string> names;

@@ -18,24 +18,6 @@ constexpr int main_stream = 0;
 constexpr int comm_stream = 1;
 constexpr int first_side_stream = 2;
 
-// The nodes on the longest path through the program.
-std::vector<bool> critical_path(const Edges& before, const std::vector<double>& costs) {
-  std::vector<double> finish(costs.size());
-  std::vector<int> latest(costs.size(), -1);
-  for (size_t node = 0; node < costs.size(); ++node) {
-    const auto last = std::ranges::max_element(before[node], {}, [&](int n) { return finish[n]; });
-    if (last != before[node].end()) latest[node] = *last;
-    finish[node] = costs[node] + (latest[node] < 0 ? 0 : finish[latest[node]]);
-  }
-  std::vector<bool> critical(costs.size());
-  if (costs.empty()) return critical;
-  for (auto node = static_cast<int>(std::ranges::max_element(finish) - finish.begin()); node >= 0;
-       node = latest[node]) {
-    critical[node] = true;
-  }
-  return critical;
-}
-
 // Keeps the critical path alone on the main stream, and spreads the rest over side streams. In a
 // graph a stream is only a chain of edges, so the best one for a node adds no edge at all.
 class Spreader {
@@ -95,6 +77,23 @@ void drop_unused_streams(Schedule& schedule) {
 }
 
 }  // namespace
+
+std::vector<bool> critical_path(const Edges& before, const std::vector<double>& costs) {
+  std::vector<double> finish(costs.size());
+  std::vector<int> latest(costs.size(), -1);
+  for (size_t node = 0; node < costs.size(); ++node) {
+    const auto last = std::ranges::max_element(before[node], {}, [&](int n) { return finish[n]; });
+    if (last != before[node].end()) latest[node] = *last;
+    finish[node] = costs[node] + (latest[node] < 0 ? 0 : finish[latest[node]]);
+  }
+  std::vector<bool> critical(costs.size());
+  if (costs.empty()) return critical;
+  for (auto node = static_cast<int>(std::ranges::max_element(finish) - finish.begin()); node >= 0;
+       node = latest[node]) {
+    critical[node] = true;
+  }
+  return critical;
+}
 
 Schedule schedule_streams(Program& program, const StreamOptions& options) {
   if (options.max_streams < 1 || options.max_streams > stream_limit) {

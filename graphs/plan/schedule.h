@@ -23,6 +23,10 @@ struct Schedule {
 /// throws InputError where the orderings form a cycle.
 Schedule schedule_streams(Program& program, const StreamOptions& options);
 
+/// Marks the nodes on the longest path, given each node's cost and the earlier ones that it needs.
+std::vector<bool> critical_path(const std::vector<std::vector<int>>& before,
+                                const std::vector<double>& costs);
+
 /// One of the orders in which a GPU might run the schedule.
 std::vector<int> sample_order(const Schedule& schedule, uint64_t seed);
 

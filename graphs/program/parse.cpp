@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <set>
 
 #include "stepgraph/graphs/program/text.h"
@@ -11,6 +12,11 @@ namespace {
 
 constexpr int64_t buffer_limit = 1 << 24;
 constexpr int nesting_limit = 8;
+constexpr double element_limit = 0x1p56;  // their bytes still fit an int64
+
+double magnitude(int64_t number) {
+  return std::max(std::abs(static_cast<double>(number)), 1.0);
+}
 
 class Parser {
  public:
@@ -127,9 +133,17 @@ class Parser {
     view.dtype = dtype();
     expect("[");
     view.sizes = numbers_until("]");
+    double elements = 1;
+    for (const int64_t size : view.sizes) elements *= magnitude(size);
+    if (elements > element_limit) fail("smaller sizes before this");
     view.strides = take("{") ? numbers_until("}") : contiguous_strides(view.sizes);
     if (view.strides.size() != view.sizes.size()) fail("a stride for each size before this");
     if (take("+")) view.offset = number<int64_t>();
+    double reach = magnitude(view.offset);
+    for (size_t i = 0; i < view.sizes.size(); ++i) {
+      reach += magnitude(view.sizes[i]) * magnitude(view.strides[i]);
+    }
+    if (reach > element_limit) fail("smaller strides or a smaller offset before this");
     int64_t& bytes = program_.buffers[view.buffer].bytes;
     if (!declared_.contains(view.buffer)) bytes = std::max(bytes, view.extent());
     return view;
@@ -224,6 +238,7 @@ class Parser {
       program_.draws = numbers_until("]");
     } else if (take("join ")) {
       std::vector<int>& join = program_.joins.emplace_back();
+      join.push_back(buffer());
       while (!at_end()) join.push_back(buffer());
     } else if (take("return ")) {
       program_.outputs.push_back(view());

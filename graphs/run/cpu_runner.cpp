@@ -1,8 +1,10 @@
+#include <chrono>
 #include <cstring>
 #include <numeric>
 
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/plan/timeline.h"
 #include "stepgraph/graphs/run/calls.h"
 #include "stepgraph/graphs/run/runner.h"
 #include "stepgraph/support/error.h"
@@ -39,7 +41,11 @@ class CpuRunner final : public Runner {
     for (const auto& [tensor, source] : bindings_.host_values) {
       copy_bytes(tensor.data_ptr(), source, tensor.nbytes());
     }
-    for (const int node : order_) run_node(node);
+    for (int reading = 0; reading < first_readings; ++reading) read_clock(reading);
+    for (const int node : order_) {
+      run_node(node);
+      read_clock(first_readings + node);
+    }
     for (size_t i = 0; i < outputs.size(); ++i) {
       copy_bytes(outputs[i].data_ptr(), calls_.tensor(plan_.program.outputs[i]).data_ptr(),
                  outputs[i].nbytes());
@@ -50,6 +56,12 @@ class CpuRunner final : public Runner {
   }
 
  private:
+  void read_clock(int reading) const {
+    if (!bindings_.clock.defined()) return;
+    const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();
+    bindings_.clock.data_ptr<int64_t>()[reading] = now.count();
+  }
+
   void run_node(int node) const {
     try {
       calls_.land(node, calls_.call(node));

@@ -1,11 +1,14 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/plan/timeline.h"
 #include "stepgraph/graphs/run/calls.h"
 #include "stepgraph/graphs/run/runner.h"
 #include "stepgraph/graphs/run/slot_ring.h"
 #include "stepgraph/graphs/torch/allocator_hook.h"
 #include "stepgraph/graphs/torch/capture.h"
+#include "stepgraph/kernels/kernel.h"
+#include "stepgraph/kernels/marks.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
@@ -35,6 +38,7 @@ class PlanCapture {
       : plan_(plan),
         survey_(survey),
         device_(bindings.device),
+        clock_(bindings.clock),
         arena_(arena),
         calls_(calls),
         ring_(ring),
@@ -56,6 +60,7 @@ class PlanCapture {
     StreamCapture capture(main, pool);
     try {
       ring_.launch_loads(main);
+      for (int reading = 0; reading < first_readings; ++reading) read_clock(reading, main);
       check_cuda(cudaEventRecord(loaded_.get(), main), "capturing the step");
       entered_[0] = true;
       for (int node = 0; node < std::ssize(plan_.program.nodes); ++node) add(node);
@@ -69,6 +74,12 @@ class PlanCapture {
   }
 
  private:
+  void read_clock(int reading, cudaStream_t stream) const {
+    if (!clock_.defined()) return;
+    Kernel::load(marks_kernel("stamp"))
+        .launch({.threads = 1}, stream, clock_.data_ptr<int64_t>() + reading);
+  }
+
   void need_events(const std::vector<int>& nodes) {
     for (const int node : nodes) {
       if (!ends_[node]) ends_[node] = make_event();
@@ -102,6 +113,7 @@ class PlanCapture {
           "operator take that memory as an argument.",
           node.label()));
     }
+    read_clock(first_readings + index, stream);
     if (ends_[index]) check_cuda(cudaEventRecord(ends_[index].get(), stream), "capturing the step");
   }
 
@@ -123,6 +135,7 @@ class PlanCapture {
   const Plan& plan_;
   const Survey& survey_;
   c10::Device device_;
+  at::Tensor clock_;
   const Arena& arena_;
   const Calls& calls_;
   const SlotRing& ring_;

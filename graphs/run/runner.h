@@ -29,6 +29,8 @@ struct Bindings {
   std::vector<int> written_inputs;
   std::vector<at::Generator> generators;
   std::vector<HostValue> host_values;
+  /// If defined, each run leaves the readings that make_timeline takes in it.
+  at::Tensor clock;
 };
 
 /// Runs a plan again and again.

@@ -108,6 +108,14 @@ c10::Device usable_device(c10::Device device) {
   return {at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()};
 }
 
+int64_t spare_bytes(c10::Device gpu) {
+  const c10::DeviceGuard on_device(gpu);
+  size_t spare = 0;
+  size_t total = 0;
+  check_cuda(cudaMemGetInfo(&spare, &total), "asking for the free memory");
+  return static_cast<int64_t>(spare);
+}
+
 MathMode current_math_mode() {
   const at::Context& context = at::globalContext();
   const auto tf32 = [&](at::Float32Op op) {

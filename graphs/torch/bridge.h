@@ -39,6 +39,9 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b);
 /// The CPU, or a GPU with its index. Throws InputError for a device that is not there.
 c10::Device usable_device(c10::Device device);
 
+/// What a GPU has free, without the blocks that torch's allocator keeps.
+int64_t spare_bytes(c10::Device gpu);
+
 MathMode current_math_mode();
 
 /// Sets torch's switches while it lives. They belong to the process, so it touches only those

@@ -65,6 +65,7 @@ CompileOptions options_of(const py::kwargs& given) {
   take("check", options.check);
   take("check_every", options.check_every);
   take("exclusive_weights", options.exclusive_weights);
+  take("timeline", options.timeline);
   take("as_is", options.as_is);
   take("hidden_state", options.hidden_state);
   take("max_streams", options.streams.max_streams);
@@ -224,6 +225,15 @@ void bind_executor(py::module_& module) {
       .def("evaluate",
            [](const Executor& self) { return released([&] { return self.job().evaluate(); }); })
       .def("state_dict", &state_dict)
+      .def("save",
+           [](Executor& self, const std::string& folder) { released([&] { self.save(folder); }); })
+      .def("load",
+           [](Executor& self, const std::string& folder) { released([&] { self.load(folder); }); })
+      .def("steps", [](const Executor& self) { return self.job().steps(); })
+      .def("trace",
+           [](Executor& self, size_t variant) {
+             return released([&] { return to_trace(self.timeline(variant)); });
+           })
       .def("explain", &Executor::explain, no_gil)
       .def(
           "dot", [](const Executor& self, size_t variant) { return to_dot(self.plan(variant)); },

@@ -147,6 +147,7 @@ def compile(
     bucket_mb: float = 25,
     disabled_passes: Iterable[str] = (),
     exclusive_weights: bool = False,
+    timeline: bool = False,
 ) -> CompiledStep:
     """Compiles `step(*example)` into one CUDA graph, or into a plan for the CPU.
 
@@ -174,6 +175,7 @@ def compile(
         "bucket_bytes": int(bucket_mb * 2**20),
         "disabled_passes": list(disabled_passes),
         "exclusive_weights": exclusive_weights,
+        "timeline": timeline,
     }
     arguments = tuple(example) if type(example) in (tuple, list) else (example,)
     place = None if device is None else torch.device(device)

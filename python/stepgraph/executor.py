@@ -94,7 +94,7 @@ class Executor(ABC):
         return self._handle.whole_steps()
 
     def skipped_updates(self) -> int:
-        """Waits, and returns how many updates a GradScaler has called off."""
+        """Waits, and returns how many updates a GradScaler or a step file's guard has called off."""
         return self._handle.skipped_updates()
 
     def enable_timing(self) -> None:
@@ -114,6 +114,10 @@ class Executor(ABC):
     def program(self, variant: int = 0) -> str:
         """Its program's text form."""
         return self._handle.program(variant)
+
+    def trace(self, variant: int = 0) -> str:
+        """Waits, and returns its last replay as JSON for Perfetto. It needs `timeline=True`."""
+        return self._handle.trace(variant)
 
     @property
     def captures(self) -> int:
@@ -146,3 +150,16 @@ class StepFile(Executor):
     def state_dict(self) -> dict[str, Tensor]:
         """The model's own parameters and buffers, under PyTorch's names."""
         return self._handle.state_dict()
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Waits, and writes a checkpoint to a new folder. All ranks call it together."""
+        self._handle.save(fspath(folder))
+
+    def load(self, folder: str | PathLike[str]) -> None:
+        """Goes on from a checkpoint, or from the newest of a run."""
+        self._handle.load(fspath(folder))
+
+    @property
+    def steps(self) -> int:
+        """How many steps the run has had, with those of a checkpoint that it has loaded."""
+        return self._handle.steps()

@@ -21,10 +21,34 @@ std::vector<size_t> find_columns(const Header& header, const std::string& name,
                                       quote(name), key, advice));
 }
 
+// Columns of one name are taken from left to right.
+Columns pick_inputs(const Header& header, const DataSpec& spec, const Location& where) {
+  Columns columns;
+  std::vector<bool> taken(header.names.size());
+  for (size_t input = 0; input < spec.inputs.size(); ++input) {
+    const std::string& name = spec.inputs[input];
+    const bool in_place = input < taken.size() && header.names[input] == name && !taken[input];
+    std::vector<size_t> found =
+        in_place ? std::vector{input} : find_columns(header, name, "the model", where);
+    std::erase_if(found, [&](size_t column) { return taken[column]; });
+    if (found.empty()) {
+      throw InputError(where,
+                       fmt::format("the model takes another column {}. Add it.", quote(name)));
+    }
+    taken[found[0]] = true;
+    columns.inputs.push_back(found[0]);
+  }
+  for (size_t column = 0; column < taken.size(); ++column) {
+    if (!taken[column]) columns.ignored.push_back(column);
+  }
+  return columns;
+}
+
 }  // namespace
 
 Columns choose_columns(const Header& header, const DataSpec& spec) {
   const Location where{spec.files.front(), header.line};
+  if (!spec.inputs.empty()) return pick_inputs(header, spec, where);
   const std::string target_key =
       spec.target_where.file.empty()
           ? "data.target"

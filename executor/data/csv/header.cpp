@@ -50,8 +50,9 @@ bool has_targets(const Record& row, const DataSpec& spec) {
     if (!cell.empty()) names.push_back(loose_name(cell));
   }
   std::ranges::sort(names);
-  return names.size() > 1 && !spec.target.empty() &&
-         std::ranges::all_of(spec.target, [&](const std::string& target) {
+  const std::vector<std::string>& known = spec.inputs.empty() ? spec.target : spec.inputs;
+  return names.size() > 1 && !known.empty() &&
+         std::ranges::all_of(known, [&](const std::string& target) {
            return std::ranges::binary_search(names, loose_name(target));
          });
 }

@@ -53,6 +53,7 @@ class TableReader {
                        "cell if the row is data.");
     }
     if (!table_.labels.empty()) table_.label_column = describe_column(header_, columns_.targets[0]);
+    for (const size_t column : columns_.inputs) table_.input_names.push_back(header_.names[column]);
     return std::move(table_);
   }
 

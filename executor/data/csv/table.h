@@ -15,7 +15,8 @@ struct Table {
   std::vector<int64_t> labels;  ///< for TargetKind::classes
   std::vector<float> targets;   ///< for the other kinds
   std::vector<int> lines;       ///< of each row
-  std::string label_column;     ///< as messages name it
+  std::vector<std::string> input_names;
+  std::string label_column;  ///< as messages name it
 };
 
 /// Throws InputError, with the file, line and column, for anything that it cannot read for sure.

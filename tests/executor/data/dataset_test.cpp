@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstring>
 #include <future>
 #include <memory>
 #include <string>
@@ -111,6 +112,37 @@ TEST(Dataset, DrawsTheSameRandomRowsForAnyRankCount) {
   EXPECT_EQ(one[2].scalar_type(), at::kLong);
   EXPECT_EQ(one[2].max().item<int64_t>(), 6);
   EXPECT_TRUE(state.equal(at::detail::getDefaultCPUGenerator().get_state()));
+}
+
+TEST(Feed, GoesOnFromAPositionOrTheLastStepBeforeIt) {
+  for (const auto place : {DataSpec::Place::device, DataSpec::Place::host}) {
+    const FeedOptions options{.batch = 4, .seed = 5, .keep_on = place};
+    for (const auto& data : {counting(23), two_texts("the quick brown ", "fox jumps over", 0)}) {
+      Feed unbroken(data, options);
+      Feed resumed(data, options);
+      for (int i = 0; i < 20; ++i) {
+        resumed.seek(unbroken.position());
+        EXPECT_EQ(values(resumed.next().tensors[1]), values(unbroken.next().tensors[1]));
+      }
+    }
+  }
+  Feed wider(counting(23), {.batch = 3, .accumulate = 2});
+  wider.seek({7, 16});
+  EXPECT_EQ(wider.position(), (DataPosition{7, 12}));
+}
+
+TEST(RowOrder, ShufflesTooManyRowsToListAndTakesEachOnce) {
+  constexpr int64_t rows = (1 << 24) + 3;
+  RowOrder order({.rows = rows}, 1 << 20, true, 1);
+  const std::vector<int64_t> first = RowOrder(order).next();
+  EXPECT_NEAR(std::ranges::count_if(first, [](int64_t row) { return row < rows / 2; }), 1 << 19,
+              3000);
+  std::vector<char> seen(rows);
+  for (int64_t i = 0; i < order.batches_per_pass(); ++i) {
+    for (const int64_t row : order.next()) seen[row] = 1;
+  }
+  EXPECT_EQ(std::memchr(seen.data(), 0, rows), nullptr);
+  EXPECT_NE(order.next(), first);
 }
 
 DEVICE_SUITE(Feeding);

@@ -82,6 +82,21 @@ TEST_P(Jobs, TwoRanksOnHalfTheBatchMatchOneOnAllOfIt) {
   });
 }
 
+TEST_P(Jobs, ReduceOnlyWithAStepsLastMicroBatch) {
+  test::run_on_ranks(2, [] {
+    const test::TemporaryFolder folder;
+    const Executor executor = Executor::from_yaml(
+        folder.write("step.yaml", classifier),
+        {.device = device(), .overrides = {"data.batch=4", "train.accumulate=3"}});
+    const auto collectives = [&](size_t variant) {
+      return std::ranges::count(executor.plan(variant).program.nodes, Effect::collective,
+                                &Node::effect);
+    };
+    EXPECT_GT(collectives(0), 0);
+    EXPECT_EQ(collectives(1), 0);
+  });
+}
+
 TEST_P(Jobs, CompileInAboutLinearTime) {
   const test::TemporaryFolder folder;
   const auto seconds = [&](int layers) {

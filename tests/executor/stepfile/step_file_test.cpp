@@ -87,7 +87,10 @@ TEST(StepFile, RefusesOptimizerSettingsThatMakeNoSense) {
 }
 
 TEST(StepFile, RefusesWhatIsNotSupportedYet) {
-  expect_refused(small_step + "precision: fp16", "step.yaml:4: precision", "not supported yet");
+  expect_refused(small_step + "precision: fp16\noptimizer: {type: sgd, skip: false}",
+                 "has to skip");
+  expect_refused(small_step + "train: {accumulate: 2}", "step.yaml:4: train.accumulate",
+                 "optimizer");
   expect_refused(small_step + "streams: {topology: measured}", "not supported yet");
 }
 

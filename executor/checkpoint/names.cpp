@@ -1,0 +1,52 @@
+#include "stepgraph/executor/checkpoint/names.h"
+
+#include <fmt/format.h>
+
+#include "stepgraph/executor/optim/adopted.h"
+
+namespace stepgraph::checkpoint {
+
+std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& optimizer) {
+  std::map<const c10::TensorImpl*, std::string> names;
+  for (const auto& [name, tensor] : job.model().named_parameters())
+    names[tensor.unsafeGetTensorImpl()] = name;
+  std::vector<std::string> prefixes;
+  for (const at::Tensor& parameter : optimizer.parameters()) {
+    prefixes.push_back(fmt::format("optimizer.{}.", names.at(parameter.unsafeGetTensorImpl())));
+  }
+  return prefixes;
+}
+
+std::string moment_name(size_t moment, size_t moments) {
+  constexpr std::array of_adam{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  return moments == device::momentum_sgd ? "momentum_buffer" : of_adam.at(moment);
+}
+
+std::string random_state_name(int rank) {
+  return fmt::format("random.{}", rank);
+}
+
+std::map<std::string, std::string> settings_of(const Job& job) {
+  const StepFile& file = job.file();
+  std::map<std::string, std::string> settings{
+      {"seed", std::to_string(file.seed)},
+      {"precision", std::string(name_of(file.precision))},
+      {"training rows", std::to_string(job.dataset().rows(Split::train))},
+      {"rows in a step", std::to_string(file.data.batch * job.ranks() * file.train.accumulate)}};
+  if (!file.optimizer) return settings;
+  using Kind = RateSchedule::Kind;
+  const RateSchedule& schedule = file.optimizer->schedule;
+  std::string course = "constant";
+  if (schedule.kind == Kind::step) {
+    course = fmt::format("times {} every {} steps", schedule.gamma, schedule.every);
+  } else if (schedule.kind != Kind::constant) {
+    course = fmt::format("{} to {} of the rate at step {}",
+                         schedule.kind == Kind::linear ? "linear" : "cosine", schedule.final_factor,
+                         schedule.steps);
+  }
+  settings["rate"] = fmt::to_string(file.optimizer->defaults.lr);
+  settings["schedule"] = fmt::format("{}, with warmup {}", course, schedule.warmup);
+  return settings;
+}
+
+}  // namespace stepgraph::checkpoint

@@ -1,0 +1,123 @@
+#include "stepgraph/executor/checkpoint/shelf.h"
+
+#include <charconv>
+
+#include <fmt/format.h>
+
+#include "stepgraph/support/files.h"
+
+namespace stepgraph::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view prefix = "step-";
+
+template <typename Use>
+auto with_bytes(const fs::path& path, const Use& use) {
+  std::error_code error;
+  if (!fs::exists(path, error) && !error) throw DamageError({path}, "the file is missing.");
+  return use(MappedFile(path).bytes());
+}
+
+}  // namespace
+
+Manifest check(const fs::path& folder) {
+  const fs::path path = folder / manifest_name;
+  Manifest manifest =
+      with_bytes(path, [&](std::string_view text) { return parse_manifest(text, path); });
+  for (const auto& [name, expected] : manifest.files) {
+    const FileSummary found = with_bytes(folder / name, [](std::string_view bytes) {
+      return FileSummary{std::ssize(bytes), crc32c(bytes)};
+    });
+    if (found == expected) continue;
+    throw DamageError({folder / name}, found.bytes == expected.bytes
+                                           ? "its checksum is wrong."
+                                           : fmt::format("it has {} bytes, and should have {}.",
+                                                         found.bytes, expected.bytes));
+  }
+  return manifest;
+}
+
+fs::path Shelf::place_of(int64_t step) const {
+  return folder_ / fmt::format("{}{:08}", prefix, step);
+}
+
+std::map<int64_t, fs::path, std::greater<>> Shelf::list() const {
+  std::map<int64_t, fs::path, std::greater<>> all;
+  if (!fs::exists(folder_)) return all;
+  for (const fs::path& entry : fs::directory_iterator(folder_)) {
+    const std::string text = entry.filename();
+    int64_t step = -1;
+    if (text.starts_with(prefix))
+      std::from_chars(&text[prefix.size()], text.data() + text.size(), step);
+    if (step >= 0 && place_of(step).filename() == text) all[step] = entry;
+  }
+  return all;
+}
+
+std::optional<Found> Shelf::newest_whole(const OnDamage& on_damage) const {
+  std::vector<std::pair<fs::path, DamageError>> damaged;
+  for (const auto& [step, folder] : list()) {
+    std::optional<Found> found;
+    try {
+      found = {folder, check(folder)};
+    } catch (const DamageError& error) {
+      damaged.emplace_back(folder, error);
+      continue;
+    }
+    for (const auto& [passed, error] : damaged) on_damage(passed, error);
+    return found;
+  }
+  if (damaged.empty()) return std::nullopt;
+  throw InputError(
+      fmt::format("Each checkpoint in {} is damaged. The newest: {} Put a copy back, or "
+                  "start again in another folder.",
+                  folder_.string(), damaged[0].second.what()));
+}
+
+fs::path Shelf::set_aside(const fs::path& checkpoint) {
+  fs::path aside = checkpoint.string() + ".damaged";
+  for (int more = 2; fs::exists(aside); ++more)
+    aside = fmt::format("{}.damaged{}", checkpoint.string(), more);
+  fs::rename(checkpoint, aside);
+  return aside;
+}
+
+void Shelf::link(const char* link_name, int64_t step) const {
+  const fs::path draft = folder_ / (std::string(link_name) + unfinished_suffix);
+  std::error_code unsupported;  // by some file systems, and nothing depends on the links
+  fs::create_directory_symlink(place_of(step).filename(), draft, unsupported);
+  if (!unsupported) fs::rename(draft, folder_ / link_name, unsupported);
+}
+
+void Shelf::tidy(int64_t keep, std::optional<int64_t> best) const {
+  if (!fs::exists(folder_)) return;
+  for (const fs::path& entry : fs::directory_iterator(folder_)) {
+    if (entry.extension() == unfinished_suffix) fs::remove_all(entry);
+  }
+  const auto all = list();
+  if (!all.empty()) link("latest", all.begin()->first);
+  if (best && all.contains(*best)) link("best", *best);
+  for (const auto& [step, folder] : all) {
+    if (keep-- > 0 || step == best) continue;
+    const fs::path doomed = folder.string() + unfinished_suffix;
+    fs::rename(folder, doomed);
+    fs::remove_all(doomed);
+  }
+}
+
+Found find(const fs::path& path, const OnDamage& on_damage) {
+  if (fs::exists(path / manifest_name) || fs::exists(path / weights_name))
+    return {path, check(path)};
+  for (const fs::path& shelf : {path / Shelf::name, path}) {
+    if (!fs::is_directory(shelf)) continue;
+    if (std::optional<Found> found = Shelf(shelf).newest_whole(on_damage)) return *found;
+  }
+  throw InputError(
+      fmt::format("There is no checkpoint in {}. Name the folder that --out named, or one of "
+                  "its checkpoints.",
+                  path.string()));
+}
+
+}  // namespace stepgraph::checkpoint

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+
+#include "stepgraph/executor/checkpoint/manifest.h"
+
+namespace stepgraph::checkpoint {
+
+/// Reads a checkpoint's manifest and checks its files against it. Throws DamageError.
+Manifest check(const std::filesystem::path& folder);
+
+/// Hears of a checkpoint that is passed over.
+using OnDamage = std::function<void(const std::filesystem::path&, const DamageError&)>;
+
+[[noreturn]] inline void refuse_damage(const std::filesystem::path& /*folder*/,
+                                       const DamageError& error) {
+  throw error;
+}
+
+struct Found {
+  std::filesystem::path folder;
+  Manifest manifest;
+};
+
+/// The folder `checkpoints` of a run.
+class Shelf {
+ public:
+  static constexpr const char* name = "checkpoints";
+
+  explicit Shelf(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  std::filesystem::path place_of(int64_t step) const;
+
+  /// Nothing if there is no checkpoint. Throws InputError if all are damaged.
+  std::optional<Found> newest_whole(const OnDamage& on_damage) const;
+
+  /// Gives a checkpoint a name under which it is neither used nor removed, and returns that.
+  static std::filesystem::path set_aside(const std::filesystem::path& checkpoint);
+
+  /// Removes all but the newest `keep` and the best, and what an unfinished save has left. It
+  /// points the links `latest` and `best` at theirs.
+  void tidy(int64_t keep, std::optional<int64_t> best) const;
+
+ private:
+  std::map<int64_t, std::filesystem::path, std::greater<>> list() const;
+  void link(const char* link_name, int64_t step) const;
+
+  std::filesystem::path folder_;
+};
+
+/// The checkpoint that a user's path stands for: itself, or the newest whole one of a run.
+Found find(const std::filesystem::path& path, const OnDamage& on_damage);
+
+/// Ends the name of a checkpoint while it is written or removed.
+inline constexpr const char* unfinished_suffix = ".partial";
+
+}  // namespace stepgraph::checkpoint

@@ -1,0 +1,182 @@
+#include <c10/core/DeviceGuard.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "stepgraph/executor/cli/commands.h"
+#include "stepgraph/executor/cli/progress.h"
+#include "stepgraph/executor/cli/train/trainer.h"
+#include "stepgraph/executor/job/profile.h"
+
+namespace stepgraph::cli {
+namespace {
+
+void warn_of_ended_schedule(const Context& context, int64_t steps) {
+  if (!context.file.optimizer || steps <= context.file.train.steps) return;
+  const RateSchedule& schedule = context.file.optimizer->schedule;
+  const bool falls =
+      schedule.kind == RateSchedule::Kind::linear || schedule.kind == RateSchedule::Kind::cosine;
+  if (!falls || steps <= schedule.steps) return;
+  context.console.note(fmt::format(
+      "The rate's schedule ends at step {}. To stretch it, add --set optimizer.schedule.steps={}.",
+      schedule.steps, steps));
+}
+
+// The first rank takes the folder, and chooses the checkpoint for all.
+std::optional<checkpoint::Found> open_folder(const Context& context, const Job& job,
+                                             std::optional<RunFolder>& folder) {
+  std::optional<checkpoint::Found> found;
+  if (job.rank() == 0) {
+    found = folder.emplace(context.request.out, context.request.resume)
+                .newest_checkpoint(context.console);
+  }
+  if (!job.communicator()) return found;
+  const std::string chosen =
+      job.communicator()->exchange(found ? found->folder.string() : "").front();
+  if (job.rank() == 0 || chosen.empty()) return found;
+  if (!std::filesystem::exists(chosen)) {
+    throw InputError(
+        fmt::format("This rank cannot see {}. Put --out on a disk that all ranks share.", chosen));
+  }
+  return checkpoint::Found{chosen, checkpoint::check(chosen)};
+}
+
+void resume(const Context& context, Job& job, const std::optional<checkpoint::Found>& found) {
+  if (!found) {
+    if (context.request.resume)
+      context.console.note("There is no checkpoint yet, so the run starts at step 0.");
+    return;
+  }
+  const std::vector<std::string> notes = checkpoint::restore(job, *found);
+  context.console.print(
+      fmt::format("Resuming after step {}, from {}.\n", job.steps(), found->folder.string()));
+  for (const std::string& note : notes) context.console.note(note);
+}
+
+void describe_run(const Context& context, const Executor& executor, report::Page& page) {
+  const Plan& plan = executor.plan();
+  page.title = context.request.file;
+  page.subtitle = fmt::format("{} in {} on {}, with the {} topology",
+                              counted(executor.job().model().summary().parameters, "parameter"),
+                              name_of(context.file.precision), context.place(),
+                              name_of(context.file.streams.topology));
+  page.memory = {{"weights and state", bytes_of(plan.program, Buffer::Role::outside)},
+                 {"inputs", bytes_of(plan.program, Buffer::Role::input)},
+                 {"temporaries", plan.memory.bytes(value_region)},
+                 {"workspaces", plan.memory.bytes(workspace_region)}};
+}
+
+// A run that fails leaves its metrics and its report too.
+Outcome train_on_record(Executor& executor, const Console& console, int64_t steps,
+                        const checkpoint::Scores& scores, Record& record) {
+  console.defer_signals();
+  Outcome outcome;
+  try {
+    outcome = train(executor, console, steps, scores, &record);
+  } catch (const std::exception&) {
+    try {
+      record.finish();
+    } catch (const std::exception& another) {
+      console.note(another.what());
+    }
+    throw;
+  }
+  record.finish();
+  return outcome;
+}
+
+std::string summary_of(const Outcome& outcome, int64_t step, std::optional<double> step_seconds) {
+  std::string summary =
+      (outcome.interrupted ? "Interrupted after " : "Done: ") + counted(step, "step");
+  if (step_seconds) summary += " at " + format_seconds(*step_seconds) + " a step";
+  if (outcome.guard) summary += ", with " + counted(outcome.guard->skipped, "update") + " skipped";
+  const auto& [loss, best_loss, best_step] = outcome.scores;
+  if (best_step.value_or(step) != step) {
+    summary +=
+        fmt::format(". The best validation loss was {:#.4g}, at step {}", *best_loss, *best_step);
+  }
+  return summary + ".\n";
+}
+
+Json outcome_object(const Outcome& outcome, const Job& job) {
+  const auto& [seconds, scores, evaluation, guard, interrupted] = outcome;
+  Json object{{"steps", job.steps()},
+              {"loss", or_null(scores.loss)},
+              {"validation_loss", evaluation ? Json(evaluation->loss) : Json()},
+              {"best_validation_loss", or_null(scores.best_validation_loss)},
+              {"best_validation_step", or_null(scores.best_validation_step)},
+              {"validation_accuracy", evaluation ? or_null(evaluation->accuracy) : Json()},
+              {"skipped_updates", guard ? Json(guard->skipped) : Json()},
+              {"loss_scale",
+               guard && job.file().precision == Precision::fp16 ? Json(guard->loss_scale) : Json()},
+              {"streamed", job.streams_data()},
+              {"evaluation_captures", job.evaluation_captures()}};
+  if (interrupted) object["error"] = "Interrupted.";
+  return object;
+}
+
+}  // namespace
+
+int train_command(const Context& context) {
+  const auto& [request, console, file, options, ranks] = context;
+  const int64_t steps = request.steps.value_or(file.train.steps);
+  const bool saves = !request.out.empty();
+  warn_of_ended_schedule(context, steps);
+  if (!saves && file.checkpoints.every > 0)
+    console.note("Without --out, no checkpoint is written.");
+
+  const c10::DeviceGuard on_device(*options.device);
+  const Stopwatch watch;
+  std::shared_ptr<Job> job = Job::load(request.file, options);
+  std::optional<RunFolder> folder;
+  std::optional<checkpoint::Found> found;
+  report::Page page;
+  if (saves) {
+    found = open_folder(context, *job, folder);
+    // The timeline takes some steps, so it gets a job of its own. Only one is in memory at a time.
+    const JobOptions again = std::exchange(job, nullptr)->beside(options);
+    page.timeline = measure_timeline(request.file, again);
+    job = Job::load(request.file, again);
+    resume(context, *job, found);
+  }
+  Executor executor = job->compile(job->compile_options());
+  const double compile_seconds = watch.seconds();
+  console.print(fmt::format("Training {} on {}{}. Compiled {} in {}.\n",
+                            counted(job->model().summary().parameters, "parameter"),
+                            context.place(), job->streams_data() ? ", with the data streamed" : "",
+                            counted(executor.captures(), "graph"),
+                            format_seconds(compile_seconds)));
+
+  const int64_t first_step = job->steps();
+  std::optional<Record> record;
+  if (saves) {
+    describe_run(context, executor, page);
+    record.emplace(*job, folder ? &*folder : nullptr, std::move(page),
+                   found ? std::optional(first_step) : std::nullopt);
+  }
+  const checkpoint::Scores scores = found ? found->manifest.scores : checkpoint::Scores();
+  const Outcome outcome = record ? train_on_record(executor, console, steps, scores, *record)
+                                 : train(executor, console, steps, scores, nullptr);
+
+  std::optional<double> step_seconds;
+  if (job->steps() > first_step)
+    step_seconds = outcome.seconds / static_cast<double>(job->steps() - first_step);
+  console.print(summary_of(outcome, job->steps(), step_seconds));
+  const std::string saved = folder ? folder->shelf().place_of(job->steps()).string() : "";
+  if (folder) {
+    console.print(fmt::format("The checkpoint is {}, and the report {}.{}\n", saved,
+                              (folder->path() / RunFolder::page_name).string(),
+                              outcome.interrupted ? " Add --resume to go on." : ""));
+  }
+
+  Json object = outcome_object(outcome, *job);
+  object.update({{"step_us", step_seconds ? Json(*step_seconds * 1e6) : Json()},
+                 {"compile_s", compile_seconds},
+                 {"captures", executor.captures()},
+                 {"resumed_from", found ? Json(first_step) : Json()},
+                 {"checkpoint", folder ? Json(saved) : Json()}});
+  object.update(context.place_object());
+  console.answer(object);
+  return outcome.interrupted ? interrupted : done;
+}
+
+}  // namespace stepgraph::cli

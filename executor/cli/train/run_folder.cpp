@@ -1,0 +1,83 @@
+#include "stepgraph/executor/cli/train/run_folder.h"
+
+#include <fstream>
+#include <sstream>
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stepgraph/executor/report/metrics.h"
+#include "stepgraph/support/environment.h"
+
+namespace stepgraph::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* lock_name = ".lock";
+constexpr const char* launcher_name = ".launcher";
+
+// The parent's id and the time at which it started, since containers repeat the ids.
+std::string launcher() {
+  constexpr int start_field = 20;  // after the name
+  std::string status;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", getppid())), status);
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string start;
+  for (int field = 0; field < start_field; ++field) fields >> start;
+  return fmt::format("{} {}", getppid(), start);
+}
+
+// torchrun's agent stays the parent of the ranks that it starts again. So a restart can tell its
+// own first attempt from an old run that the first attempt was refused.
+bool is_own_restart(const fs::path& path) {
+  return Environment::read().restart_count > 0 && fs::exists(path / launcher_name) &&
+         MappedFile(path / launcher_name).bytes() == launcher();
+}
+
+}  // namespace
+
+void RunFolder::check(const fs::path& path, bool resume) {
+  std::error_code ignored;
+  if (fs::exists(path, ignored) && !fs::is_directory(path, ignored)) {
+    throw InputError(fmt::format("--out names a folder, and {} is a file.", path.string()));
+  }
+  // Other tools write `checkpoints` and metrics.jsonl too.
+  const auto has = [&](const char* name) { return fs::exists(path / name, ignored); };
+  const bool is_run = has(launcher_name) || (has(checkpoint::Shelf::name) &&
+                                             (has(trace_name) || !has(report::MetricsLog::name)));
+  if (resume && is_run) return;
+  for (const char* name :
+       {checkpoint::Shelf::name, report::MetricsLog::name, page_name, trace_name}) {
+    if (!has(name) || is_own_restart(path)) continue;
+    throw InputError(
+        fmt::format("{} already has {}, which this run would overwrite. {} another folder.",
+                    path.string(), name,
+                    resume ? "It holds no run to resume: name"
+                           : "Add --resume to go on with that run, or name"));
+  }
+}
+
+RunFolder::RunFolder(fs::path path, bool resume) : path_(std::move(path)) {
+  std::error_code error;
+  fs::create_directories(path_, error);
+  if (error)
+    throw InputError(
+        fmt::format("Cannot make the folder {}: {}.", path_.string(), error.message()));
+  if (!lock_.emplace(path_ / lock_name).try_lock()) {
+    throw InputError(fmt::format("Another run is writing to {}. End it, or name another folder.",
+                                 path_.string()));
+  }
+  check(path_, resume);
+  write_atomically(path_ / launcher_name, launcher());
+}
+
+std::optional<checkpoint::Found> RunFolder::newest_checkpoint(const Console& console) const {
+  return shelf().newest_whole([&](const fs::path& folder, const checkpoint::DamageError& error) {
+    console.note(fmt::format("A checkpoint is damaged, and is now called {}. {}",
+                             checkpoint::Shelf::set_aside(folder).filename().string(),
+                             error.what()));
+  });
+}
+
+}  // namespace stepgraph::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "stepgraph/executor/data/dataset.h"
+
+namespace stepgraph {
+
+/// Copies rows out of a split's columns, where those lie on the host.
+class HostRows {
+ public:
+  HostRows(const Dataset& dataset, Split split)
+      : columns_(dataset.columns(split)), span_(dataset.span()) {}
+
+  int64_t bytes() const;
+  int64_t bytes_each_row() const;
+
+  /// A tensor for each column, with room for that many rows.
+  std::vector<at::Tensor> make_room(int64_t rows, at::TensorOptions options) const;
+
+  /// Fills the first rows of `room`. Any thread may call it, and it makes no CUDA call.
+  void copy(std::span<const int64_t> starts, const std::vector<at::Tensor>& room) const;
+
+ private:
+  std::vector<Column> columns_;
+  int64_t span_;
+};
+
+}  // namespace stepgraph

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <vector>
+
+#include "stepgraph/executor/checkpoint/shelf.h"
+#include "stepgraph/executor/layers/model.h"
+#include "stepgraph/executor/options.h"
+
+namespace stepgraph {
+
+/// A step file's model with trained weights, in evaluation mode.
+class Predictor {
+ public:
+  /// `weights` is a run's folder, a checkpoint, or a safetensors file. Only the last needs the data
+  /// that the step file names, to tell the shapes of the inputs.
+  Predictor(const std::filesystem::path& file, const std::filesystem::path& weights,
+            const JobOptions& options = {},
+            const checkpoint::OnDamage& on_damage = checkpoint::refuse_damage);
+
+  const StepFile& file() const { return file_; }
+
+  /// Checks all rows of these files, and then hands `take` the model's output for one batch after
+  /// another, as float32 on the host.
+  void run(const std::vector<std::filesystem::path>& data,
+           const std::function<void(const at::Tensor&)>& take) const;
+
+ private:
+  void check_fit(const BatchLayout& given, const Location& where) const;
+
+  StepFile file_;
+  c10::Device device_;
+  PassOptions passes_;
+  BatchLayout layout_;
+  std::optional<Model> model_;
+};
+
+}  // namespace stepgraph
