@@ -91,6 +91,7 @@ struct Feed::State {
 
   Chunk draw() {
     Chunk drawn;
+    drawn.starts.reserve(chunk_batches * options.batch);
     for (int64_t i = 0; i < chunk_batches; ++i) drawn.add(order.next(), options);
     return drawn;
   }

@@ -2,26 +2,21 @@
 
 #include <algorithm>
 #include <cstring>
-#include <future>
 
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
-#include "stepgraph/support/numbers.h"
-
 namespace stepgraph {
 namespace {
-
-// Most of the time goes to waiting for memory or the disk, which several threads do side by side.
-constexpr int64_t threads = 4;
-constexpr size_t rows_ahead = 16;
 
 int64_t entry_bytes(const Column& column) {
   return c10::multiply_integers(column[0].sizes().slice(1)) * column[0].element_size();
 }
 
+// Small rows cost a wait for memory each, unless it is asked for them early.
 void copy_whole_rows(const at::Tensor& from, std::span<const int64_t> starts, int64_t bytes,
                      char* to) {
+  constexpr size_t rows_ahead = 16;
   const auto* first = static_cast<const char*>(from.const_data_ptr());
   for (size_t i = 0; i < starts.size(); ++i, to += bytes) {
     if (i + rows_ahead < starts.size()) __builtin_prefetch(first + starts[i + rows_ahead] * bytes);
@@ -84,18 +79,10 @@ std::vector<at::Tensor> HostRows::make_room(int64_t rows, at::TensorOptions opti
   return room;
 }
 
-void HostRows::copy(std::span<const int64_t> starts, const std::vector<at::Tensor>& room) const {
-  const int64_t each = ceil_div(std::ssize(starts), threads);
-  std::vector<std::future<void>> copies;
-  for (int64_t first = 0; first < std::ssize(starts); first += each) {
-    copies.push_back(std::async(std::launch::async, [&, first] {
-      const auto some = starts.subspan(first, std::min(each, std::ssize(starts) - first));
-      for (size_t i = 0; i < columns_.size(); ++i) {
-        copy_column(columns_[i], some, span_, room[i].slice(0, first));
-      }
-    }));
-  }
-  for (std::future<void>& copy : copies) copy.get();
+void HostRows::copy(std::span<const int64_t> starts, const std::vector<at::Tensor>& room,
+                    int64_t first) const {
+  for (size_t i = 0; i < columns_.size(); ++i)
+    copy_column(columns_[i], starts, span_, room[i].slice(0, first));
 }
 
 }  // namespace stepgraph

@@ -19,8 +19,9 @@ class HostRows {
   /// A tensor for each column, with room for that many rows.
   std::vector<at::Tensor> make_room(int64_t rows, at::TensorOptions options) const;
 
-  /// Fills the first rows of `room`. Any thread may call it, and it makes no CUDA call.
-  void copy(std::span<const int64_t> starts, const std::vector<at::Tensor>& room) const;
+  /// Fills the rows of `room` from `first` on. Any thread may call it, and it makes no CUDA call.
+  void copy(std::span<const int64_t> starts, const std::vector<at::Tensor>& room,
+            int64_t first = 0) const;
 
  private:
   std::vector<Column> columns_;

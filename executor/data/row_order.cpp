@@ -60,8 +60,7 @@ const std::vector<int64_t>& RowOrder::next() {
     ++pass_;
     begin_pass();
   }
-  drawn_.resize(samples() ? batch_ : std::min(batch_, starts_.rows - position_));
-  for (int64_t& start : drawn_) start = start_at(position_++);
+  draw(samples() ? batch_ : std::min(batch_, starts_.rows - position_));
   return drawn_;
 }
 
@@ -69,7 +68,7 @@ void RowOrder::seek(DataPosition position) {
   pass_ = position.pass;
   begin_pass();
   if (!samples() && permutation_.empty()) position_ = position.row;
-  while (position_ < position.row) start_at(position_++);
+  while (position_ < position.row) draw(batch_);
 }
 
 std::vector<int64_t> RowOrder::batch_sizes() const {
@@ -89,13 +88,24 @@ int64_t RowOrder::draw_below(int64_t bound) {
   return static_cast<int64_t>(next_random(generator_) % static_cast<uint64_t>(bound));
 }
 
-int64_t RowOrder::start_at(int64_t position) {
+void RowOrder::draw(int64_t count) {
+  drawn_.resize(count);
+  for (int64_t& start : drawn_) start = choose(position_++);
+  if (permutation_.empty()) return;
+  // Fisher and Yates's shuffle, a batch at a time, so that no one step pays for a whole pass. Its
+  // places are all chosen first, so that the waits for memory overlap.
+  int64_t* next = &permutation_[position_ - count];
+  for (int64_t& start : drawn_) {
+    std::swap(*next, permutation_[start]);
+    start = *next++ * starts_.stride;
+  }
+}
+
+int64_t RowOrder::choose(int64_t position) {
   if (samples()) return draw_below(starts_.offsets);
   if (!shuffle_) return position * starts_.stride;
   if (permutation_.empty()) return scrambled(position, starts_.rows, generator_) * starts_.stride;
-  // Fisher and Yates's shuffle, a row at a time, so that no one step pays for a whole pass.
-  std::swap(permutation_[position], permutation_[position + draw_below(starts_.rows - position)]);
-  return permutation_[position] * starts_.stride;
+  return position + draw_below(starts_.rows - position);
 }
 
 }  // namespace stepgraph

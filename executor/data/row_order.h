@@ -59,7 +59,9 @@ class RowOrder {
  private:
   void begin_pass();
   int64_t draw_below(int64_t bound);
-  int64_t start_at(int64_t position);
+  void draw(int64_t count);
+  /// A row's start, or with a permutation the place in it to swap with.
+  int64_t choose(int64_t position);
 
   RowStarts starts_;
   int64_t batch_;

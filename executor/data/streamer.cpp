@@ -4,10 +4,23 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "stepgraph/support/numbers.h"
+
 namespace stepgraph {
 namespace {
 
 constexpr std::string_view doing = "streaming the data";
+
+// Most of their time goes to waiting for memory or the disk, so they help even on few cores.
+constexpr int filling_threads = 6;
+
+template <typename Work>
+auto start_on(c10::ThreadPool& pool, Work work) {
+  const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+  auto result = task->get_future();
+  pool.run([task] { (*task)(); });
+  return result;
+}
 
 cudaStream_t current_stream() {
   return c10::cuda::getCurrentCUDAStream();
@@ -17,7 +30,8 @@ cudaStream_t current_stream() {
 
 Streamer::Streamer(const HostRows& source, int64_t most_rows, at::Device device,
                    std::function<Chunk()> draw)
-    : source_(source), device_(device), draw_(std::move(draw)) {
+    : source_(source), device_(device), draw_(std::move(draw)), pool_(filling_threads + 1) {
+  drawn_ = start_on(pool_, draw_);
   const c10::DeviceGuard on_device(device_);
   if (device_.is_cuda()) copy_stream_ = make_stream();
   for (Slot& slot : slots_) {
@@ -45,15 +59,19 @@ Streamer::~Streamer() {
 
 void Streamer::start_filling(Slot& slot) {
   if (copy_stream_) check_cuda(cudaEventSynchronize(slot.uploaded.get()), doing);
-  filling_ = std::async(std::launch::async, [this, &slot] {
-    Chunk chunk = draw_();
-    source_.copy(chunk.starts, slot.on_host);
-    return chunk;
-  });
+  slot.chunk = drawn_.get();
+  drawn_ = start_on(pool_, draw_);
+  const std::span<const int64_t> starts = slot.chunk.starts;
+  const int64_t each = ceil_div(std::ssize(starts), filling_threads);
+  for (int64_t first = 0; first < std::ssize(starts); first += each) {
+    const auto some = starts.subspan(first, std::min(each, std::ssize(starts) - first));
+    fills_.push_back(
+        start_on(pool_, [this, &slot, some, first] { source_.copy(some, slot.on_host, first); }));
+  }
 }
 
 void Streamer::upload(Slot& slot) {
-  slot.chunk = filling_.get();
+  for (std::future<void>& fill : std::exchange(fills_, {})) fill.get();
   if (!copy_stream_) return;
   check_cuda(cudaStreamWaitEvent(copy_stream_.get(), slot.taken.get()), doing);
   for (size_t i = 0; i < slot.on_host.size(); ++i) {

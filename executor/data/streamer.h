@@ -4,17 +4,19 @@
 #include <functional>
 #include <future>
 
+#include <c10/core/thread_pool.h>
+
 #include "stepgraph/executor/data/chunk.h"
 #include "stepgraph/executor/data/host_rows.h"
 #include "stepgraph/support/cuda.h"
 
 namespace stepgraph {
 
-/// Brings chunks from the host. While the steps use one, a copy stream uploads the next, and a
-/// thread fills a pinned buffer with the one after that.
+/// Brings chunks from the host. While the steps use one, a copy stream uploads the next, threads
+/// fill a pinned buffer with the one after that, and another draws the rows of a fourth.
 class Streamer {
  public:
-  /// `draw` runs on that thread, and gives chunks of at most `most_rows`.
+  /// `draw` runs on one of those, and gives chunks of at most `most_rows`.
   Streamer(const HostRows& source, int64_t most_rows, at::Device device,
            std::function<Chunk()> draw);
   ~Streamer();
@@ -42,7 +44,9 @@ class Streamer {
   CudaStream copy_stream_;
   std::array<Slot, 2> slots_;
   size_t turn_ = 0;
-  std::future<Chunk> filling_;  // last, so that its thread ends first
+  std::future<Chunk> drawn_;
+  std::vector<std::future<void>> fills_;
+  c10::ThreadPool pool_;  // last, so that its threads end first
 };
 
 }  // namespace stepgraph

@@ -42,7 +42,11 @@ GuardReport GuardReport::read(const double* numbers) {
 }
 
 GradientGuard::GradientGuard(torch::optim::Optimizer& optimizer, const GuardOptions& options)
-    : optimizer_(AdoptedOptimizer::of(optimizer)), options_(options) {
+    : GradientGuard(AdoptedOptimizer::of(optimizer), options) {}
+
+GradientGuard::GradientGuard(std::shared_ptr<AdoptedOptimizer> optimizer,
+                             const GuardOptions& options)
+    : optimizer_(std::move(optimizer)), options_(options) {
   check(options);
   const auto on_device = at::device(optimizer_->device());
   scale_ = at::full({}, options.loss_scaling ? options.loss_scaling->initial : 1,
@@ -56,6 +60,11 @@ at::Tensor GradientGuard::scaled(const at::Tensor& loss) const {
 }
 
 at::Tensor GradientGuard::update() const {
+  return update(
+      [this](const at::Tensor& skip) { stepgraph::update(optimizer_, {.found_inf = skip}); });
+}
+
+at::Tensor GradientGuard::update(const std::function<void(const at::Tensor&)>& step) const {
   const c10::NoGradGuard no_grad;
   const std::vector<at::Tensor> gradients = gradients_of(optimizer_->parameters());
   at::Tensor norm;
@@ -70,7 +79,7 @@ at::Tensor GradientGuard::update() const {
     if (options_.loss_scaling) adapt_scale(norm.le(largest));
     skipped_in_a_row_.add_(1).mul_(skip);
   }
-  stepgraph::update(optimizer_, {.found_inf = skip});
+  step(skip);
   const Scope scope("guard");
   return at::stack(
       {norm, scale_, optimizer_->skipped().to(at::kDouble), skipped_in_a_row_.to(at::kDouble)});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -31,11 +32,16 @@ class GradientGuard {
   /// Throws InputError for options that make no sense.
   explicit GradientGuard(torch::optim::Optimizer& optimizer, const GuardOptions& options = {});
 
+  /// For another language's optimizer.
+  GradientGuard(std::shared_ptr<AdoptedOptimizer> optimizer, const GuardOptions& options);
+
   /// What to call backward on.
   at::Tensor scaled(const at::Tensor& loss) const;
 
   /// In place of `clip_grad_norm` and `update`. Returns a GuardReport as float64 on the device.
   at::Tensor update() const;
+  /// The same, where `step` makes the update, with its argument as `found_inf`.
+  at::Tensor update(const std::function<void(const at::Tensor&)>& step) const;
 
   const at::Tensor& loss_scale() const { return scale_; }
   /// The numbers on the device that a checkpoint has to hold.

@@ -57,6 +57,7 @@ std::shared_ptr<T> dropped_without_gil(std::shared_ptr<T> owner) {
 
 void bind_collectives(py::module_& module);
 void bind_executor(py::module_& module);
+void bind_gradient_guard(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_optimizer(py::module_& module);
 

@@ -43,6 +43,7 @@ PYBIND11_MODULE(_native, module) {
 
   bind_collectives(module);
   bind_optimizer(module);
+  bind_gradient_guard(module);
   bind_guards(module);
   bind_executor(module);
   module.def("shut_down", &shut_down);

@@ -19,6 +19,7 @@ from stepgraph.errors import (
     OutOfMemoryError,
 )
 from stepgraph.executor import Executor, Replay, StepFile
+from stepgraph.gradient_guard import GradientGuard, GuardReport
 from stepgraph.parts import as_is, scope
 
 __version__ = "0.1.0"
@@ -33,6 +34,8 @@ __all__ = [
     "Error",
     "Evaluation",
     "Executor",
+    "GradientGuard",
+    "GuardReport",
     "InputError",
     "Layers",
     "OutOfMemoryError",

@@ -199,6 +199,12 @@ class Patches:
             self._pending_norm.copy_(_native.clip_grad_norm(parameters, float(limit)))
 
 
+def is_patched(optimizer: Optimizer) -> bool:
+    """Whether its `step` is that of a run for the compiler."""
+    method = getattr(vars(optimizer).get("step"), "__func__", None)
+    return isinstance(getattr(method, "__self__", None), Patches)
+
+
 def is_same_setting(one: Any, other: Any) -> bool:
     return one is other or (
         isinstance(one, int | float | str) and type(one) is type(other) and one == other

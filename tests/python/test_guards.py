@@ -1,4 +1,4 @@
-"""Accumulation, loss scaling and skipped updates, from step files."""
+"""Accumulation, loss scaling and skipped updates."""
 
 import json
 
@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import stepgraph
 from runs import WITHOUT_NOISE, load, metrics, run, step_file
 
 # The frozen bias holds the logit at 40, where the gradient for the weight is the input itself.
@@ -156,3 +157,29 @@ def test_verify_covers_them(tmp_path, device, changes):
     assert run("verify", step_file(tmp_path), *(f"--set={c}" for c in changes), device=device)[
         "passed"
     ]
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_guard_in_your_own_step_skips_as_if_the_step_had_not_been(device, compiled):
+    weight, stock_weight = (torch.ones(1, device=device, requires_grad=True) for _ in range(2))
+    optimizer, stock = (torch.optim.Adam([each], 0.1) for each in (weight, stock_weight))
+    guard = stepgraph.GradientGuard(optimizer, skip_above=5, clip=3, loss_scale=1024)
+
+    def step(x):
+        optimizer.zero_grad()
+        guard.scaled((weight * x).sum()).backward()
+        return guard.update()
+
+    if compiled:
+        step = stepgraph.compile(step, torch.ones(1, device=device), optimizers=[optimizer])
+    start = guard.state_dict()
+    for gradient in (1.0, torch.inf, -2.0, 9.0, 4.0):
+        report = step(torch.tensor([gradient], device=device))
+        if gradient < 5:
+            stock_weight.grad = torch.tensor([min(gradient, 3.0)], device=device)
+            stock.step()
+    torch.testing.assert_close(weight, stock_weight)
+    assert optimizer.state[weight]["step"] == 3
+    assert [each.item() for each in report] == [4, 512, 2, 0]
+    guard.load_state_dict(start)
+    assert step(torch.ones(1, device=device)).loss_scale == 1024

@@ -1,0 +1,79 @@
+"""Loss scaling, and skipping updates whose gradients are not finite or pass a limit."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepgraph import _native
+from stepgraph.errors import InputError
+from stepgraph.optimizers import adopt
+from stepgraph.patches import is_patched
+
+
+class GuardReport(NamedTuple):
+    """Each is one float64 on the device."""
+
+    norm: Tensor
+    """Of all gradients, unscaled and before clipping."""
+    loss_scale: Tensor
+    """For the next step."""
+    skipped: Tensor
+    skipped_in_a_row: Tensor
+
+
+class GradientGuard:
+    """Decides on the device, eagerly or in a compiled step. For SGD, Adam and AdamW.
+
+    With a `loss_scale` to start from, it scales the loss as a GradScaler does.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        skip_above: float | None = None,
+        clip: float | None = None,
+        loss_scale: float | None = None,
+        growth: float = 2,
+        backoff: float = 0.5,
+        growth_every: int = 2000,
+    ) -> None:
+        self._optimizer = optimizer
+        self._adopted = adopt(optimizer)
+        self._handle = _native.GradientGuard(
+            self._adopted, loss_scale, growth, backoff, growth_every, skip_above, clip
+        )
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        """What to call backward on."""
+        return self._handle.scaled(loss)
+
+    def update(self) -> GuardReport:
+        """In place of `clip_grad_norm_` and `optimizer.step()`."""
+        return GuardReport(*self._handle.update(self._step))
+
+    def _step(self, skip: Tensor) -> None:
+        fields = vars(self._optimizer)
+        if is_patched(self._optimizer):
+            fields["found_inf"] = skip
+            self._optimizer.step()
+            del fields["found_inf"]
+            return
+        # The stock step() cannot skip without a wait, so only its hooks run.
+        Optimizer.profile_hook_step(lambda _: self._adopted.update(None, skip))(self._optimizer)
+        fields["_opt_called"] = True  # or a scheduler warns that it never stepped
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self._handle.state().items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        own = self._handle.state()
+        if own.keys() != state.keys():
+            raise InputError(
+                f"The guard keeps {sorted(own)}, and this state has {sorted(state)}. Make the guard "
+                "with a loss scale if the saved one had one, and else without."
+            )
+        for name, tensor in own.items():
+            tensor.copy_(state[name])
