@@ -35,7 +35,7 @@ class SignalTrap {
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     action.sa_sigaction = [](int, siginfo_t* info, void*) {
       // The terminal has sent its Ctrl-C to the ranks too, and a second would look like impatience.
-      if (info->si_code != SI_KERNEL) to_forward = true;
+      if (info->si_code != SI_KERNEL || number == SIGHUP) to_forward = true;
       caught = true;
     };
     sigaction(number, &action, &previous_);
@@ -61,6 +61,12 @@ class SignalTrap {
 struct SignalTraps {
   SignalTrap<SIGINT> interrupt;
   SignalTrap<SIGTERM> terminate;
+  std::optional<SignalTrap<SIGHUP>> hang_up;
+
+  int forward(const std::list<Process>& ranks) const {
+    return std::max({interrupt.forward(ranks), terminate.forward(ranks),
+                     hang_up ? hang_up->forward(ranks) : 0});
+  }
 };
 
 int usable_cores() {
@@ -104,7 +110,7 @@ int supervise(std::list<Process>& ranks, const SignalTraps& traps, const LaunchO
     });
     if (ranks.empty()) return result;
 
-    const int caught = std::max(traps.interrupt.forward(ranks), traps.terminate.forward(ranks));
+    const int caught = traps.forward(ranks);
     const Clock::time_point now = Clock::now();
     if (result != 0 || caught != 0) {
       const Clock::time_point latest = now + (saving() ? *options.time_to_save : options.grace);
@@ -130,7 +136,8 @@ int launch_ranks(int ranks, const std::vector<std::string>& argv, const LaunchOp
   if (argv.empty()) throw InputError("The ranks have no program to run. Name one.");
 
   const Store store = Store::host(loopback, 0);
-  const SignalTraps traps;
+  SignalTraps traps;
+  if (options.time_to_save && !is_ignored(SIGHUP)) traps.hang_up.emplace();
   std::list<Process> processes;
   for (int rank = 0; rank < ranks; ++rank) {
     std::optional<std::filesystem::path> log;

@@ -20,7 +20,8 @@ struct LaunchOptions {
   /// More variables for every rank.
   std::map<std::string, std::string> environment;
   /// For ranks that save when they are asked to stop: it replaces the first `grace` after a signal,
-  /// or after a rank's exit code 130. Any other failure then outranks that code.
+  /// or after a rank's exit code 130. Any other failure then outranks that code, and SIGHUP is
+  /// passed on too.
   std::optional<std::chrono::milliseconds> time_to_save;
 };
 

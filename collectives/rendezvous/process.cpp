@@ -101,4 +101,9 @@ void Process::reap(int flags) {
   }
 }
 
+bool is_ignored(int signal) {
+  struct sigaction action{};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
 }  // namespace stepgraph

@@ -35,4 +35,7 @@ class Process {
   std::optional<int> exit_code_;
 };
 
+/// Whether this process ignores a signal, as it does SIGHUP under nohup.
+bool is_ignored(int signal);
+
 }  // namespace stepgraph

@@ -1,10 +1,30 @@
 #include "stepgraph/executor/checkpoint/names.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "stepgraph/executor/optim/adopted.h"
+#include "stepgraph/support/checksum.h"
 
 namespace stepgraph::checkpoint {
+namespace {
+
+uint32_t checksum_of(const Value& value) {
+  constexpr std::array unseen{"init", "frozen", "stream", "after"};
+  std::vector<uint32_t> parts;
+  for (const Value& item : value.items) {
+    if (std::ranges::count(unseen, item.key) == 0) parts.push_back(checksum_of(item));
+  }
+  if (value.type != nullptr) std::ranges::sort(parts);  // a table's keys have no order
+  return crc32c(fmt::format("{} {} {} {} {} {}", value.key, value.flag, value.integer, value.number,
+                            value.text, parts));
+}
+
+}  // namespace
+
+std::string layers_checksum(const StepFile& file) {
+  return fmt::format("{:08x}", checksum_of(file.model));
+}
 
 std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& optimizer) {
   std::map<const c10::TensorImpl*, std::string> names;
@@ -31,6 +51,10 @@ std::map<std::string, std::string> settings_of(const Job& job) {
   std::map<std::string, std::string> settings{
       {"seed", std::to_string(file.seed)},
       {"precision", std::string(name_of(file.precision))},
+      {model_setting, layers_checksum(file)},
+      {scale_setting, fmt::to_string(file.data.scale)},
+      {"data.shuffle", fmt::to_string(file.data.shuffle)},
+      {"held-out rows", std::to_string(job.dataset().rows(Split::validation))},
       {"training rows", std::to_string(job.dataset().rows(Split::train))},
       {"rows in a step", std::to_string(file.data.batch * job.ranks() * file.train.accumulate)}};
   if (!file.optimizer) return settings;
@@ -44,7 +68,13 @@ std::map<std::string, std::string> settings_of(const Job& job) {
                          schedule.kind == Kind::linear ? "linear" : "cosine", schedule.final_factor,
                          schedule.steps);
   }
-  settings["rate"] = fmt::to_string(file.optimizer->defaults.lr);
+  const GroupSettings& defaults = file.optimizer->defaults;
+  settings["optimizer.lr"] = fmt::to_string(defaults.lr);
+  settings["optimizer.weight_decay"] = fmt::to_string(defaults.weight_decay);
+  settings["optimizer.momentum"] = fmt::to_string(defaults.momentum);
+  settings["optimizer.betas"] = fmt::format("[{}, {}]", defaults.beta1, defaults.beta2);
+  settings["optimizer.clip"] =
+      file.optimizer->clip ? fmt::to_string(*file.optimizer->clip) : "none";
   settings["schedule"] = fmt::format("{}, with warmup {}", course, schedule.warmup);
   return settings;
 }

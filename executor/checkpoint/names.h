@@ -18,5 +18,9 @@ std::string random_state_name(int rank);
 inline constexpr std::string_view guard_prefix = "guard.";
 
 std::map<std::string, std::string> settings_of(const Job& job);
+inline constexpr const char* scale_setting = "data.scale";
+inline constexpr const char* model_setting = "the layers' checksum";
+/// Of all in the layers that changes what they compute from given weights.
+std::string layers_checksum(const StepFile& file);
 
 }  // namespace stepgraph::checkpoint

@@ -1,3 +1,5 @@
+#include <set>
+
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
@@ -54,6 +56,31 @@ std::vector<AdoptedOptimizer::Saved> read_optimizer(Job& job, const AdoptedOptim
   return all;
 }
 
+std::vector<std::string> names_in(const BatchLayout& layout) {
+  std::vector<std::string> names;
+  for (const Field& input : layout.inputs) {
+    names.push_back(input.name);
+    names.insert(names.end(), input.columns.begin(), input.columns.end());
+  }
+  if (layout.target)
+    names.insert(names.end(), layout.target->columns.begin(), layout.target->columns.end());
+  return names;
+}
+
+// New names may be the same data, but a known one in another place would meet the wrong weights.
+void check_order(const Job& job, const Found& found) {
+  const std::vector<std::string> before = names_in(found.manifest.layout);
+  const std::vector<std::string> now = names_in(job.dataset().layout());
+  const std::set<std::string> known(before.begin(), before.end());
+  for (size_t i = 0; i < std::min(now.size(), before.size()); ++i) {
+    if (now[i] == before[i] || !known.contains(now[i])) continue;
+    throw InputError(
+        {found.folder},
+        fmt::format("the data has {:?} where it had {:?}. Put its columns or arrays back in order.",
+                    now[i], before[i]));
+  }
+}
+
 std::vector<std::string> differences(const Job& job, const Manifest& manifest, bool same_device) {
   std::vector<std::string> notes;
   for (const auto& [name, now] : settings_of(job)) {
@@ -76,6 +103,7 @@ std::vector<std::string> restore(Job& job, const Found& found) {
   const c10::DeviceGuard on_device(job.device());
   const auto& [folder, manifest] = found;
   const TensorsByName weights = read_weights(folder / weights_name, job.model().summary());
+  check_order(job, found);
   const SavedState state(folder / state_name);
   const auto optimizer =
       job.optimizer() != nullptr ? AdoptedOptimizer::of(*job.optimizer()) : nullptr;

@@ -22,11 +22,12 @@ auto with_bytes(const fs::path& path, const Use& use) {
 
 }  // namespace
 
-Manifest check(const fs::path& folder) {
+Manifest check(const fs::path& folder, bool weights_alone) {
   const fs::path path = folder / manifest_name;
   Manifest manifest =
       with_bytes(path, [&](std::string_view text) { return parse_manifest(text, path); });
   for (const auto& [name, expected] : manifest.files) {
+    if (weights_alone && name != weights_name) continue;
     const FileSummary found = with_bytes(folder / name, [](std::string_view bytes) {
       return FileSummary{std::ssize(bytes), crc32c(bytes)};
     });
@@ -45,7 +46,7 @@ fs::path Shelf::place_of(int64_t step) const {
 
 std::map<int64_t, fs::path, std::greater<>> Shelf::list() const {
   std::map<int64_t, fs::path, std::greater<>> all;
-  if (!fs::exists(folder_)) return all;
+  if (!fs::is_directory(folder_)) return all;
   for (const fs::path& entry : fs::directory_iterator(folder_)) {
     const std::string text = entry.filename();
     int64_t step = -1;
@@ -76,29 +77,38 @@ std::optional<Found> Shelf::newest_whole(const OnDamage& on_damage) const {
                   folder_.string(), damaged[0].second.what()));
 }
 
-fs::path Shelf::set_aside(const fs::path& checkpoint) {
-  fs::path aside = checkpoint.string() + ".damaged";
+fs::path Shelf::set_aside(const fs::path& checkpoint, std::string_view why) {
+  fs::path aside = fmt::format("{}.{}", checkpoint.string(), why);
   for (int more = 2; fs::exists(aside); ++more)
-    aside = fmt::format("{}.damaged{}", checkpoint.string(), more);
+    aside = fmt::format("{}.{}{}", checkpoint.string(), why, more);
   fs::rename(checkpoint, aside);
   return aside;
 }
 
-void Shelf::link(const char* link_name, int64_t step) const {
-  const fs::path draft = folder_ / (std::string(link_name) + unfinished_suffix);
+void Shelf::link(const char* link_name, std::optional<int64_t> step) const {
+  const fs::path place = folder_ / link_name;
+  const fs::path draft = place.string() + unfinished_suffix;
+  // Copying a run may leave a folder there. It would go stale, yet may be the only one of its step.
+  if (fs::exists(place) && !fs::is_symlink(place)) set_aside(place, "copy");
+  if (!step) {
+    fs::remove(place);
+    return;
+  }
+  fs::remove(draft);
   std::error_code unsupported;  // by some file systems, and nothing depends on the links
-  fs::create_directory_symlink(place_of(step).filename(), draft, unsupported);
-  if (!unsupported) fs::rename(draft, folder_ / link_name, unsupported);
+  fs::create_directory_symlink(place_of(*step).filename(), draft, unsupported);
+  if (!unsupported) fs::rename(draft, place);
 }
 
 void Shelf::tidy(int64_t keep, std::optional<int64_t> best) const {
-  if (!fs::exists(folder_)) return;
-  for (const fs::path& entry : fs::directory_iterator(folder_)) {
-    if (entry.extension() == unfinished_suffix) fs::remove_all(entry);
-  }
   const auto all = list();
-  if (!all.empty()) link("latest", all.begin()->first);
-  if (best && all.contains(*best)) link("best", *best);
+  if (all.empty()) return;
+  for (const fs::path& entry : fs::directory_iterator(folder_)) {
+    if (entry.extension() == unfinished_suffix && entry.filename().string().starts_with(prefix))
+      fs::remove_all(entry);
+  }
+  link("latest", all.begin()->first);
+  link("best", best && all.contains(*best) ? best : std::nullopt);
   for (const auto& [step, folder] : all) {
     if (keep-- > 0 || step == best) continue;
     const fs::path doomed = folder.string() + unfinished_suffix;

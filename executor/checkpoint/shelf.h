@@ -9,7 +9,7 @@
 namespace stepgraph::checkpoint {
 
 /// Reads a checkpoint's manifest and checks its files against it. Throws DamageError.
-Manifest check(const std::filesystem::path& folder);
+Manifest check(const std::filesystem::path& folder, bool weights_alone = false);
 
 /// Hears of a checkpoint that is passed over.
 using OnDamage = std::function<void(const std::filesystem::path&, const DamageError&)>;
@@ -33,11 +33,14 @@ class Shelf {
 
   std::filesystem::path place_of(int64_t step) const;
 
+  bool empty() const { return list().empty(); }
+
   /// Nothing if there is no checkpoint. Throws InputError if all are damaged.
   std::optional<Found> newest_whole(const OnDamage& on_damage) const;
 
   /// Gives a checkpoint a name under which it is neither used nor removed, and returns that.
-  static std::filesystem::path set_aside(const std::filesystem::path& checkpoint);
+  static std::filesystem::path set_aside(const std::filesystem::path& checkpoint,
+                                         std::string_view why);
 
   /// Removes all but the newest `keep` and the best, and what an unfinished save has left. It
   /// points the links `latest` and `best` at theirs.
@@ -45,7 +48,7 @@ class Shelf {
 
  private:
   std::map<int64_t, std::filesystem::path, std::greater<>> list() const;
-  void link(const char* link_name, int64_t step) const;
+  void link(const char* link_name, std::optional<int64_t> step) const;
 
   std::filesystem::path folder_;
 };

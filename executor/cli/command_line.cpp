@@ -51,16 +51,19 @@ int run_request(const Request& request, const std::vector<std::string>& argument
   const bool has_file = request.command != Command::collectives;
   const bool predicts = request.command == Command::predict;
   if (predicts && ranks > 1) throw InputError("predict runs on one rank. Leave --ranks out.");
-  const StepFile file =
-      has_file ? (predicts ? describe_step_file : load_step_file)(request.file, request.overrides)
-               : StepFile();
   const bool saves = request.command == Command::train && !request.out.empty();
   if (saves && environment.rank.value_or(0) == 0) RunFolder::check(request.out, request.resume);
+  std::vector<std::string> overrides = request.overrides;
+  // The weights that a run started from need not outlast its first checkpoint.
+  if (saves && RunFolder::has_checkpoint(request.out)) overrides.emplace_back("weights=null");
+  const StepFile file =
+      has_file ? (predicts ? describe_step_file : load_step_file)(request.file, overrides)
+               : StepFile();
   const Context context{request,
                         console,
                         file,
                         {.device = on_gpu ? c10::Device(c10::kCUDA, gpu_of_this_rank()) : c10::kCPU,
-                         .overrides = request.overrides,
+                         .overrides = overrides,
                          .passes = {.disabled = request.disabled_passes}},
                         ranks};
   if (request.command == Command::validate) return validate_command(context);

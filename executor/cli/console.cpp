@@ -5,6 +5,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstdio>
+#include <optional>
 #include <system_error>
 
 #include <fcntl.h>
@@ -21,6 +22,8 @@
 namespace stepgraph::cli {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr int no_file = -1;
 constexpr std::string_view interrupted_answer = "{\"error\": \"Interrupted.\"}\n";
 
@@ -28,17 +31,29 @@ constexpr std::string_view interrupted_answer = "{\"error\": \"Interrupted.\"}\n
 std::atomic<int> answer_file = no_file;  // until the answer is given
 std::atomic<bool> speaks = true;
 std::atomic<bool> defers = false;
-std::atomic<std::chrono::steady_clock::time_point> asked_at{};
+std::atomic<Clock::time_point> asked_at{};
 
 int checked(int result, std::string_view doing) {
   if (result >= 0) return result;
   throw Error(fmt::format("Cannot {}: {}.", doing, std::generic_category().message(errno)));
 }
 
+// Returns when that was first asked, or nothing if it is now.
+std::optional<Clock::time_point> ask_to_stop() {
+  Clock::time_point first;
+  return asked_at.compare_exchange_strong(first, Clock::now()) ? std::nullopt
+                                                               : std::optional(first);
+}
+
 void write_all(int file, std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = write(file, text.data(), text.size());
     if (written < 0 && errno == EINTR) continue;
+    // The signal that asks for a save also ends `tee`, or the terminal.
+    if (written < 0 && defers && (errno == EPIPE || errno == EIO)) {
+      ask_to_stop();
+      return;
+    }
     text.remove_prefix(checked(static_cast<int>(written), "write the output"));
   }
 }
@@ -63,17 +78,21 @@ void end_now() {
 // A launcher passes on a signal that its ranks may have had too, and repeats SIGTERM.
 void on_signal(int number) {
   const int cause = errno;
-  const auto now = std::chrono::steady_clock::now();
-  std::chrono::steady_clock::time_point first;
   if (!defers) end_now();
-  if (asked_at.compare_exchange_strong(first, now)) {
-    if (speaks)
-      write_if_ready(STDERR_FILENO,
-                     "\nSaving at the end of the step. Ctrl-C again ends at once.\n");
-  } else if (number == SIGINT && now - first > std::chrono::seconds(1)) {
-    end_now();
+  const std::optional<Clock::time_point> first = ask_to_stop();
+  if (first && number == SIGINT && Clock::now() - *first > std::chrono::seconds(1)) end_now();
+  if (!first && speaks) {
+    write_if_ready(STDERR_FILENO, "\nSaving at the end of the step. Ctrl-C again ends at once.\n");
   }
   errno = cause;
+}
+
+void catch_signal(int number) {
+  struct sigaction action{};
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
+  sigfillset(&action.sa_mask);
+  sigaction(number, &action, nullptr);
 }
 
 void give_answer(std::string_view text) {
@@ -95,20 +114,18 @@ Console::Console(bool json) : json_(json) {
     answer_file = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     dup2(STDERR_FILENO, STDOUT_FILENO);
   }
-  struct sigaction action{};
-  action.sa_handler = on_signal;
-  action.sa_flags = SA_RESTART;
-  sigfillset(&action.sa_mask);
-  for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  for (const int number : {SIGINT, SIGTERM}) catch_signal(number);
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));  // the write fails instead, and says which
 }
 
 void Console::defer_signals() const {
   defers = true;
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  if (!is_ignored(SIGHUP)) catch_signal(SIGHUP);
 }
 
 bool Console::stop_asked() const {
-  return asked_at.load() != std::chrono::steady_clock::time_point();
+  return asked_at.load() != Clock::time_point();
 }
 
 void Console::set_rank(int rank) {

@@ -26,8 +26,8 @@ class Console {
   /// This process is one of several ranks.
   void set_rank(int rank);
 
-  /// From now on a signal only asks to stop. Ctrl-C a second or more later ends the process at
-  /// once.
+  /// From now on a signal, a hang-up or a closed pipe only asks to stop. Ctrl-C a second or more
+  /// later ends the process at once.
   void defer_signals() const;
   bool stop_asked() const;
 

@@ -87,27 +87,39 @@ int predict_command(const Context& context) {
   if (!request.out.empty() && fs::exists(request.out)) {
     throw InputError(fmt::format("{} exists. Remove it, or give --out another name.", request.out));
   }
+  if (const fs::path folder = fs::path(request.out).parent_path();
+      !folder.empty() && !fs::is_directory(folder)) {
+    throw InputError(fmt::format("There is no folder {} for --out.", folder.string()));
+  }
   const Predictor predictor(
       request.file, request.checkpoint, context.options,
       [&](const fs::path&, const checkpoint::DamageError& error) {
         context.console.note(
             fmt::format("A checkpoint is damaged, so an older one is used. {}", error.what()));
       });
+  if (predictor.layers_changed()) {
+    context.console.note(
+        "The layers differ from those that were trained. If the run had --set, pass it here too.");
+  }
   Json object = context.place_object();
   std::optional<OutputFile> out;
   const fs::path draft = request.out + checkpoint::unfinished_suffix;
   int64_t rows = 0;
-  predictor.run({request.data.begin(), request.data.end()}, [&](const at::Tensor& output) {
-    const std::vector<Results> results = results_of(output, predictor, request.raw);
-    const bool first = std::exchange(rows, rows + output.size(0)) == 0;
-    if (request.json && request.out.empty()) {
-      add_to_object(results, object);
-      return;
-    }
-    const std::string text = (first ? csv_header(results) : "") + csv_rows(results);
-    if (first && !request.out.empty()) out.emplace(draft);
-    out ? out->write(text) : context.console.print(text);
-  });
+  const int64_t left_over =
+      predictor.run({request.data.begin(), request.data.end()}, [&](const at::Tensor& output) {
+        const std::vector<Results> results = results_of(output, predictor, request.raw);
+        const bool first = std::exchange(rows, rows + output.size(0)) == 0;
+        if (request.json && request.out.empty()) {
+          add_to_object(results, object);
+          return;
+        }
+        const std::string text = (first ? csv_header(results) : "") + csv_rows(results);
+        if (first && !request.out.empty()) out.emplace(draft);
+        out ? out->write(text) : context.console.print(text);
+      });
+  if (left_over > 0)
+    context.console.note(
+        fmt::format("The last {} of the data fill no row.", counted(left_over, "token")));
   if (out) {
     fs::rename(draft, request.out);
     context.console.print(fmt::format("Wrote {} to {}.\n", counted(rows, "row"), request.out));

@@ -35,6 +35,11 @@ std::optional<Evaluation> Job::evaluate() {
   if (!file_.loss || rows == 0) return std::nullopt;
   const c10::DeviceGuard on_device(device_);
   if (!evaluator_) compile_evaluation();
+  // The result is then that of the model that a checkpoint holds.
+  if (const std::vector<at::Tensor> statistics = model_->statistics();
+      communicator_ && !statistics.empty()) {
+    communicator_->broadcast(statistics, 0).wait();
+  }
 
   const at::Tensor sums = at::zeros({2}, at::dtype(at::kDouble).device(device_));
   for (int64_t i = 0; i < validation_feed_->batches_per_pass(); ++i) {

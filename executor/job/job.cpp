@@ -1,6 +1,7 @@
 #include "stepgraph/executor/job/job.h"
 
 #include <chrono>
+#include <limits>
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
@@ -24,6 +25,15 @@ namespace stepgraph {
 namespace {
 
 namespace optim = torch::optim;
+
+// An overflow would stay in batch norm's running statistics for good.
+void keep_finite(const std::vector<at::Tensor>& statistics, const std::vector<at::Tensor>& before) {
+  const Scope scope("guard");
+  for (size_t i = 0; i < statistics.size(); ++i) {
+    const at::Tensor finite = statistics[i].abs().le(std::numeric_limits<float>::max());
+    statistics[i].copy_(at::where(finite, statistics[i], before[i]));
+  }
+}
 
 c10::Device choose_device(const JobOptions& options) {
   if (options.communicator && !options.device) return options.communicator->device();
@@ -237,6 +247,10 @@ at::Tensor Job::compute(const Inputs& inputs) {
   const c10::AutoGradMode gradients(optimizer_ != nullptr);
   if (optimizer_ && !accumulates()) optimizer_->zero_grad();
   if (!file_.loss) return forward(inputs, true).output;
+  const std::vector<at::Tensor> guarded = guard_ ? model_->statistics() : std::vector<at::Tensor>();
+  std::vector<at::Tensor> before(guarded.size());
+  std::ranges::transform(guarded, before.begin(),
+                         [](const at::Tensor& now) { return now.clone(); });
   at::Tensor loss = forward(inputs, true).loss;
 
   // With each loss weighted by its share of the step's rows, plain sums give the mean over all.
@@ -253,6 +267,7 @@ at::Tensor Job::compute(const Inputs& inputs) {
   const bool bf16 = file_.collectives.reduce_in_bf16;
   if (reduces && bf16) communicator_->all_reduce(mean).wait();  // the loss keeps its precision
   if (optimizer_) loss.backward();
+  keep_finite(guarded, before);
   if (reduces) {
     sum_gradients(parameters_, *communicator_, {.bf16 = bf16}, at::TensorList(&mean, bf16 ? 0 : 1));
   }

@@ -1,9 +1,12 @@
 #include "stepgraph/executor/job/predict.h"
 
+#include <charconv>
+
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "stepgraph/executor/checkpoint/names.h"
 #include "stepgraph/executor/checkpoint/weights.h"
 #include "stepgraph/executor/formats/tensor_file.h"
 #include "stepgraph/executor/job/job.h"
@@ -62,18 +65,46 @@ Predictor::Predictor(const fs::path& file, const fs::path& weights, const JobOpt
   if (!fs::exists(weights))
     throw InputError(fmt::format("There is no checkpoint {}.", weights.string()));
   fs::path tensors = weights;
-  if (fs::is_directory(weights) || fs::exists(weights.parent_path() / checkpoint::manifest_name)) {
-    const bool whole = fs::is_directory(weights);
-    const checkpoint::Found found =
-        checkpoint::find(whole ? weights : fs::absolute(weights).parent_path(), on_damage);
-    layout_ = found.manifest.layout;
-    if (whole) tensors = found.folder / checkpoint::weights_name;
+  if (fs::is_directory(weights)) {
+    const checkpoint::Found found = checkpoint::find(weights, on_damage);
+    follow(found.manifest, options);
+    tensors = found.folder / checkpoint::weights_name;
+  } else if (weights.filename() == checkpoint::weights_name &&
+             fs::exists(weights.parent_path() / checkpoint::manifest_name)) {
+    follow(checkpoint::check(weights.parent_path(), /*weights_alone=*/true), options);
   } else {
     layout_ = load_dataset(load_step_file(file, options.overrides), 1)->layout();
   }
   const c10::DeviceGuard on_device(device_);
   model_.emplace(file_, layout_, ModelOptions{.device = device_});
   checkpoint::load_weights(*model_, checkpoint::read_weights(tensors, model_->summary()));
+}
+
+// The run may have had another scale than the file, from `--set`.
+void Predictor::follow(const checkpoint::Manifest& manifest, const JobOptions& options) {
+  layout_ = manifest.layout;
+  const auto layers = manifest.settings.find(checkpoint::model_setting);
+  layers_changed_ =
+      layers != manifest.settings.end() && layers->second != checkpoint::layers_checksum(file_);
+  const auto scale = manifest.settings.find(checkpoint::scale_setting);
+  const auto sets_scale = [](const std::string& change) {
+    return change.starts_with("data.scale=");
+  };
+  if (scale == manifest.settings.end() || std::ranges::any_of(options.overrides, sets_scale))
+    return;
+  std::from_chars(scale->second.data(), scale->second.data() + scale->second.size(),
+                  file_.data.scale);
+}
+
+// A table may have more rows than the training data used.
+bool Predictor::has_room_for(size_t input, int64_t classes) const {
+  BatchLayout wider = layout_;
+  wider.inputs[input].classes = classes;
+  try {
+    return check_model(file_, wider).parameters == model_->summary().parameters;
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 void Predictor::check_fit(const BatchLayout& given, const Location& where) const {
@@ -90,18 +121,14 @@ void Predictor::check_fit(const BatchLayout& given, const Location& where) const
                                    format_shape(field.shape), field.classes ? "ids" : "numbers",
                                    format_shape(shape), classes ? "ids" : "numbers"));
     }
-    if (field.classes <= classes) continue;
-    // A table may have more rows than the training data used.
-    BatchLayout wider = layout_;
-    wider.inputs[i].classes = field.classes;
-    if (check_model(file_, wider).parameters == model_->summary().parameters) continue;
+    if (field.classes <= classes || has_room_for(i, *field.classes)) continue;
     throw InputError(where, fmt::format("{:?} has the id {}, and the model knows 0 to {}.", name,
                                         *field.classes - 1, *classes - 1));
   }
 }
 
-void Predictor::run(const std::vector<fs::path>& data,
-                    const std::function<void(const at::Tensor&)>& take) const {
+int64_t Predictor::run(const std::vector<fs::path>& data,
+                       const std::function<void(const at::Tensor&)>& take) const {
   const c10::DeviceGuard on_device(device_);
   const DataSpec spec = spec_of(data, file_.data, layout_);
   const std::shared_ptr<Dataset> dataset = load_dataset(spec, TargetKind::numbers, 0, 1);
@@ -125,8 +152,19 @@ void Predictor::run(const std::vector<fs::path>& data,
   Executor executor(step, examples[0].tensors,
                     {.device = device_, .passes = passes_, .check = false});
   for (const Batch& example : examples) executor.prepare(example.tensors);
-  for (int64_t i = 0; i < feed.batches_per_pass(); ++i)
-    take(executor.replay(feed.next().tensors).output().cpu());
+  for (int64_t i = 0; i < feed.batches_per_pass(); ++i) {
+    const at::Tensor output = executor.replay(feed.next().tensors).output().cpu();
+    const at::Tensor lost =
+        output.isnan().logical_or(output.isposinf()).reshape({output.size(0), -1}).any(1);
+    if (lost.any().item<bool>()) {
+      throw Error(fmt::format(
+          "The model's output for row {} is not finite. Check that row, and the weights.",
+          i * spec.batch + lost.to(at::kByte).argmax().item<int64_t>() + 1));
+    }
+    take(output);
+  }
+  const RowStarts starts = dataset->starts(Split::train);
+  return starts.offsets > 0 ? (starts.offsets - 1) % starts.stride : 0;
 }
 
 }  // namespace stepgraph

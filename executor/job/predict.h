@@ -21,18 +21,24 @@ class Predictor {
 
   const StepFile& file() const { return file_; }
 
+  /// Whether the step file's layers are described otherwise than when the checkpoint was written.
+  bool layers_changed() const { return layers_changed_; }
+
   /// Checks all rows of these files, and then hands `take` the model's output for one batch after
-  /// another, as float32 on the host.
-  void run(const std::vector<std::filesystem::path>& data,
-           const std::function<void(const at::Tensor&)>& take) const;
+  /// another, as float32 on the host. Returns how many tokens or bytes at the end fill no row.
+  int64_t run(const std::vector<std::filesystem::path>& data,
+              const std::function<void(const at::Tensor&)>& take) const;
 
  private:
+  void follow(const checkpoint::Manifest& manifest, const JobOptions& options);
+  bool has_room_for(size_t input, int64_t classes) const;
   void check_fit(const BatchLayout& given, const Location& where) const;
 
   StepFile file_;
   c10::Device device_;
   PassOptions passes_;
   BatchLayout layout_;
+  bool layers_changed_ = false;
   std::optional<Model> model_;
 };
 

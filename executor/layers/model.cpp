@@ -197,6 +197,14 @@ std::vector<NamedTensor> Model::named_buffers() const {
   return list(state_->network, [](const Weight& weight) { return weight.is_buffer(); });
 }
 
+std::vector<at::Tensor> Model::statistics() const {
+  std::vector<at::Tensor> tensors;
+  for (const Weight& weight : state_->network.weights.all()) {
+    if (weight.role == layers::Role::buffer) tensors.push_back(weight.tensor);
+  }
+  return tensors;
+}
+
 std::vector<NamedTensor> Model::state_dict() const {
   return list(state_->network, [](const Weight& /*weight*/) { return true; });
 }

@@ -91,6 +91,8 @@ class Model {
   /// Leaves, with tied weights once. Frozen ones are here too, and do not require gradients.
   std::vector<NamedTensor> named_parameters() const;
   std::vector<NamedTensor> named_buffers() const;
+  /// Batch norm's running means and variances.
+  std::vector<at::Tensor> statistics() const;
   /// Parameters and buffers, with a tied weight under each of its names.
   std::vector<NamedTensor> state_dict() const;
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -227,3 +228,55 @@ def test_a_step_file_starts_from_pytorchs_weights(tmp_path):
     torch.save(model.state_dict(), start)
     with pytest.raises(stepgraph.InputError, match=r"torch\.save.*save_file"):
         load(file)
+
+
+def test_resuming_leaves_another_tools_folder_alone(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/best").write_text("theirs")
+    answer = run("train", step_file(tmp_path), "--out", tmp_path, "--resume", code=2)
+    assert "no run to resume" in answer["error"]
+
+
+def test_a_copied_run_resumes_without_the_weights_that_it_started_from(tmp_path):
+    file, copy = step_file(tmp_path), tmp_path / "copy"
+    load(file).save(tmp_path / "start")
+    train = [
+        "train",
+        file,
+        f"--set=weights={tmp_path}/start",
+        "--resume",
+        "--set=checkpoints.keep=1",
+    ]
+    run(*train, "--steps=2", "--out", tmp_path / "out")
+    shutil.copytree(tmp_path / "out", copy)  # which turns the links into folders
+    shutil.rmtree(tmp_path / "start")
+    said = run(
+        *train, "--steps=4", "--out", copy, "--set=model.1=relu", "--set=data.shuffle=false"
+    )["said"]
+    assert "data.shuffle, from true to false" in said
+    assert "the layers' checksum" in said
+    assert (copy / "checkpoints/latest").readlink().name == "step-00000004"
+    assert (copy / "checkpoints/latest.copy/model.safetensors").is_file()
+
+
+def test_a_best_checkpoint_that_is_gone_gives_way(tmp_path):
+    train = ["train", step_file(tmp_path), "--resume", "--out", tmp_path]
+    best = run(*train)["best_validation_step"]
+    shutil.rmtree(tmp_path / f"checkpoints/step-{best:08}")
+    assert run(*train, "--steps=101")["best_validation_step"] == 101
+    assert (tmp_path / "checkpoints/best").readlink().name == "step-00000101"
+
+
+def test_columns_in_another_order_are_refused(tmp_path):
+    file = step_file(tmp_path, "data: {file: rows.csv, batch: 1}\nmodel: [linear: 1]")
+    (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
+    load(file).save(tmp_path / "saved")
+    (tmp_path / "rows.csv").write_text("b,a\n2,1\n")
+    with pytest.raises(stepgraph.InputError, match='"b" where it had "a"'):
+        load(file).load(tmp_path / "saved")
+
+
+def test_ranks_validate_the_model_that_is_saved(tmp_path, device):
+    train = ["train", step_file(tmp_path), "--steps=8", "--out", tmp_path, "--resume"]
+    two, one = (run(*train, f"--ranks={ranks}", device=device) for ranks in (2, 1))
+    assert two["validation_loss"] == pytest.approx(one["validation_loss"], rel=1e-5)

@@ -183,3 +183,13 @@ def test_a_guard_in_your_own_step_skips_as_if_the_step_had_not_been(device, comp
     assert [each.item() for each in report] == [4, 512, 2, 0]
     guard.load_state_dict(start)
     assert step(torch.ones(1, device=device)).loss_scale == 1024
+
+
+def test_an_overflow_leaves_batch_norms_statistics_finite(tmp_path, device):
+    file = with_gradients(tmp_path, 1, 2, 3, 1e6)
+    model = "model=[linear: {out: 4, init: {weight: ones}}, batch_norm, linear: 1]"
+    executor = load(file, model, "weights=null", "precision=fp16", "data.batch=2", device=device)
+    executor()
+    before = executor.state_dict()["1.running_var"].clone()
+    assert not executor().isfinite()
+    assert torch.equal(executor.state_dict()["1.running_var"], before)

@@ -123,3 +123,15 @@ def test_torchruns_restart_ends_in_the_unbroken_runs_weights(tmp_path, device):
     assert [line["step"] for line in metrics(out)] == [
         line["step"] for line in metrics(tmp_path / "unbroken")
     ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_lost_terminal_saves_too(tmp_path, ranks):
+    out = tmp_path / "out"
+    process = start("train", step_file(tmp_path), *ENDLESS, f"--ranks={ranks}", "--out", out)
+    while "step" not in process.stdout.readline():
+        assert process.poll() is None
+    process.stdout.close()
+    process.send_signal(signal.SIGHUP)
+    finish(process, 130)
+    assert newest_step(out) > 0

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import stepgraph
 from runs import finish, load, metrics, run, start, step_file
@@ -117,3 +118,36 @@ def test_predict_refuses_rows_that_do_not_fit(tmp_path, trained):
     np.save(tmp_path / "new.npy", np.ones((2, 3)))
     assert 'no column "b"' in run(*trained[0], "--data", tmp_path / "new.csv", code=2)["error"]
     assert "[3] numbers" in run(*trained[0], "--data", tmp_path / "new.npy", code=2)["error"]
+
+
+def test_predict_takes_the_checkpoints_scale_and_tells_of_other_layers(tmp_path, trained):
+    predict, expected = trained
+    step_file(tmp_path, TABLE.replace("scale: 0.5", "scale: 9").replace("dropout: 0.5", "identity"))
+    (tmp_path / "new.csv").write_text("a,b\n2,4\n6,0\n")
+    answer = run(*predict, "--data", tmp_path / "new.csv")
+    assert answer["predictions"] == expected
+    assert "layers differ" in answer["said"]
+    (tmp_path / "new.csv").write_text("a,b,a\n2,4,3\n")
+    assert "several columns" in run(*predict, "--data", tmp_path / "new.csv", code=2)["error"]
+
+
+WINDOWS = """
+data: {file: a.txt, context: 4, batch: 2}
+model: [embedding: 2, linear: 256]
+loss: cross_entropy
+"""
+
+
+def test_predict_gives_each_whole_window_and_no_row_that_overflows(tmp_path):
+    (tmp_path / "a.txt").write_text("four and six")
+    (tmp_path / "b.txt").write_text("and a half")
+    file, weights = step_file(tmp_path, WINDOWS), tmp_path / "weights.safetensors"
+    state = load(file).state_dict()
+    state["0.weight"][ord("x")] = 3e38
+    state["1.weight"].fill_(1)
+    save_file(state, weights)
+    predict = ["predict", file, "--checkpoint", weights, "--data"]
+    assert "row 3 " in run(*predict, tmp_path / "a.txt", code=1)["error"]
+    answer = run(*predict, tmp_path / "b.txt")
+    assert np.shape(answer["predictions"]) == (2, 4)
+    assert "last 2 tokens" in answer["said"]

@@ -52,6 +52,19 @@ void resume(const Context& context, Job& job, const std::optional<checkpoint::Fo
   for (const std::string& note : notes) context.console.note(note);
 }
 
+// Without its checkpoint, the best so far would keep a worse one from being saved as the best.
+checkpoint::Scores scores_of(const Context& context, const checkpoint::Found& found) {
+  const checkpoint::Scores& scores = found.manifest.scores;
+  const checkpoint::Shelf shelf(found.folder.parent_path());
+  if (!scores.best_validation_step ||
+      std::filesystem::exists(shelf.place_of(*scores.best_validation_step)))
+    return scores;
+  context.console.note(
+      fmt::format("The best checkpoint, of step {}, is gone. The next validation becomes the best.",
+                  *scores.best_validation_step));
+  return {scores.loss};
+}
+
 void describe_run(const Context& context, const Executor& executor, report::Page& page) {
   const Plan& plan = executor.plan();
   page.title = context.request.file;
@@ -153,7 +166,7 @@ int train_command(const Context& context) {
     record.emplace(*job, folder ? &*folder : nullptr, std::move(page),
                    found ? std::optional(first_step) : std::nullopt);
   }
-  const checkpoint::Scores scores = found ? found->manifest.scores : checkpoint::Scores();
+  const checkpoint::Scores scores = found ? scores_of(context, *found) : checkpoint::Scores();
   const Outcome outcome = record ? train_on_record(executor, console, steps, scores, *record)
                                  : train(executor, console, steps, scores, nullptr);
 

@@ -37,6 +37,10 @@ bool is_own_restart(const fs::path& path) {
 
 }  // namespace
 
+bool RunFolder::has_checkpoint(const fs::path& path) {
+  return !checkpoint::Shelf(path / checkpoint::Shelf::name).empty();
+}
+
 void RunFolder::check(const fs::path& path, bool resume) {
   std::error_code ignored;
   if (fs::exists(path, ignored) && !fs::is_directory(path, ignored)) {
@@ -44,9 +48,7 @@ void RunFolder::check(const fs::path& path, bool resume) {
   }
   // Other tools write `checkpoints` and metrics.jsonl too.
   const auto has = [&](const char* name) { return fs::exists(path / name, ignored); };
-  const bool is_run = has(launcher_name) || (has(checkpoint::Shelf::name) &&
-                                             (has(trace_name) || !has(report::MetricsLog::name)));
-  if (resume && is_run) return;
+  if (resume && (has(launcher_name) || has_checkpoint(path))) return;
   for (const char* name :
        {checkpoint::Shelf::name, report::MetricsLog::name, page_name, trace_name}) {
     if (!has(name) || is_own_restart(path)) continue;
@@ -75,7 +77,7 @@ RunFolder::RunFolder(fs::path path, bool resume) : path_(std::move(path)) {
 std::optional<checkpoint::Found> RunFolder::newest_checkpoint(const Console& console) const {
   return shelf().newest_whole([&](const fs::path& folder, const checkpoint::DamageError& error) {
     console.note(fmt::format("A checkpoint is damaged, and is now called {}. {}",
-                             checkpoint::Shelf::set_aside(folder).filename().string(),
+                             checkpoint::Shelf::set_aside(folder, "damaged").filename().string(),
                              error.what()));
   });
 }

@@ -18,6 +18,8 @@ class RunFolder {
   /// Throws InputError if a run could not use the folder. It changes nothing.
   static void check(const std::filesystem::path& path, bool resume);
 
+  static bool has_checkpoint(const std::filesystem::path& path);
+
   /// Makes and locks it.
   RunFolder(std::filesystem::path path, bool resume);
 

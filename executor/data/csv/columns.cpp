@@ -1,5 +1,7 @@
 #include "stepgraph/executor/data/csv/columns.h"
 
+#include <map>
+
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
@@ -25,18 +27,22 @@ std::vector<size_t> find_columns(const Header& header, const std::string& name,
 Columns pick_inputs(const Header& header, const DataSpec& spec, const Location& where) {
   Columns columns;
   std::vector<bool> taken(header.names.size());
-  for (size_t input = 0; input < spec.inputs.size(); ++input) {
-    const std::string& name = spec.inputs[input];
-    const bool in_place = input < taken.size() && header.names[input] == name && !taken[input];
-    std::vector<size_t> found =
-        in_place ? std::vector{input} : find_columns(header, name, "the model", where);
-    std::erase_if(found, [&](size_t column) { return taken[column]; });
-    if (found.empty()) {
+  std::map<std::string_view, std::vector<size_t>> left;  // last first
+  for (size_t column = taken.size(); column-- > 0;) left[header.names[column]].push_back(column);
+  for (const std::string& name : spec.inputs) {
+    if (!left.contains(name)) left[name] = find_columns(header, name, "the model", where);
+    std::vector<size_t>& found = left[name];
+    if (found.empty() || taken[found.back()]) {
       throw InputError(where,
                        fmt::format("the model takes another column {}. Add it.", quote(name)));
     }
-    taken[found[0]] = true;
-    columns.inputs.push_back(found[0]);
+    taken[found.back()] = true;
+    columns.inputs.push_back(found.back());
+    found.pop_back();
+  }
+  for (const std::string& name : spec.inputs) {
+    if (left[name].empty()) continue;
+    throw InputError(where, fmt::format("several columns are called {}. Rename one.", quote(name)));
   }
   for (size_t column = 0; column < taken.size(); ++column) {
     if (!taken[column]) columns.ignored.push_back(column);

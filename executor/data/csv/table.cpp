@@ -155,7 +155,7 @@ class TableReader {
     } else if (is_number(cell)) {
       fault = fmt::format("has another decimal mark than {}. Use \"{}\" in the whole file.",
                           decimal_reason_, decimal_);
-    } else if (std::ranges::count(columns_.targets, column) > 0) {
+    } else if (!spec_.inputs.empty() || std::ranges::count(columns_.targets, column) > 0) {
       fault = kind_ == TargetKind::classes ? "is not a number. Number the classes from 0."
                                            : "is not a number. Correct it, or remove the row.";
     }

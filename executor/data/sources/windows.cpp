@@ -22,6 +22,14 @@ class WindowDataset : public Dataset {
         context_(spec.context),
         layout_{{{"input", {context_}, classes}}, Field{"target", {context_}, classes}} {
     for (const at::Tensor& part : parts_) count_ += part.size(0);
+    if (!spec.inputs.empty()) {
+      if (count_ < context_) {
+        throw InputError(spec.where, fmt::format("a row takes {} {}, and there are {}.", context_,
+                                                 unit, count_));
+      }
+      parts_.push_back(at::zeros({1}, parts_[0].options()));  // new rows need no real last target
+      ++count_;
+    }
     training_ = training_count(count_, context_ + 1, unit, spec);
   }
 
