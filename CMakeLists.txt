@@ -78,6 +78,13 @@ if(STEPGRAPH_TESTS)
   target_link_libraries(stepgraph_races PRIVATE GTest::gmock GTest::gtest_main)
   set_target_properties(stepgraph_races PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
+  # Only scripts/fuzz.sh links the fuzz targets. Compiling them here keeps them current.
+  file(GLOB fuzz_targets CONFIGURE_DEPENDS fuzz/*.cpp)
+  add_library(fuzz_targets OBJECT ${fuzz_targets})
+  target_include_directories(fuzz_targets PRIVATE "${stepgraph_include}")
+  target_link_libraries(fuzz_targets PRIVATE stepgraph_libtorch nlohmann_json::nlohmann_json)
+  target_compile_options(fuzz_targets PRIVATE -O0)
+
   file(GLOB samples CONFIGURE_DEPENDS samples/*.cpp)
   foreach(source IN LISTS samples)
     get_filename_component(sample "${source}" NAME_WE)

@@ -2,7 +2,7 @@ SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: demo test test-gpu test-packages build setup configure data lint format clean help
+.PHONY: demo test test-gpu test-packages fuzz build setup configure data lint format clean help
 
 JOBS ?= $(shell scripts/jobs.sh)
 TESTS ?= *
@@ -39,6 +39,9 @@ test-gpu: build data  ## Run the tests, and fail if any of them skips
 test-packages: build  ## Install from CMake, a wheel and git, and train with each
 	@scripts/setup.sh test
 	scripts/test_packages.sh cmake wheel git
+
+fuzz: build  ## Fuzz each parser for 5 minutes; needs clang with libFuzzer
+	scripts/fuzz.sh
 
 build: configure  ## Build the library, the command, the Python package, the tests and the samples
 	$(BUILD)

@@ -18,6 +18,7 @@ size_t read_metrics(std::string_view text, int64_t last_step, History& history) 
     const auto step = line.find("step");
     if (step == line.end() || !step->is_number_integer()) continue;
     Scalars scalars{step->get<int64_t>()};
+    if (scalars.step < 0) continue;
     if (scalars.step > last_step) break;
     for (const auto& [name, value] : line.get_ref<const nlohmann::json::object_t&>()) {
       if (name != "step" && name != "time" && value.is_number()) {

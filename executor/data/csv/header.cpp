@@ -134,6 +134,11 @@ Header find_header(std::string_view text, const DataSpec& spec) {
   const std::string file = spec.files.front();
   const std::optional<char> declared = take_declared_delimiter(text);
   const std::optional<char> given = spec.delimiter ? spec.delimiter : declared;
+  if (given == '"') {
+    throw InputError({file},
+                     "a quote cannot separate the columns. Name another delimiter in "
+                     "data.delimiter, or in the file's `sep=` line.");
+  }
   std::optional<Candidate> best;
   for (const char delimiter : given ? std::string(1, *given) : std::string(usual_delimiters)) {
     find_better({text, delimiter}, spec, best);

@@ -1,3 +1,4 @@
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
@@ -28,14 +29,16 @@ std::string read_bytes(const std::filesystem::path& path, const Location& where)
     throw InputError(
         where, fmt::format("cannot open the step file: {}. Check the path.", std::strerror(errno)));
   }
-  std::string bytes(limits::file_bytes + 1, '\0');
-  stream.read(bytes.data(), limits::file_bytes + 1);
-  if (stream.gcount() > limits::file_bytes) {
+  std::string bytes;
+  for (std::array<char, 4096> piece{}; stream && std::ssize(bytes) <= limits::file_bytes;) {
+    stream.read(piece.data(), piece.size());
+    bytes.append(piece.data(), stream.gcount());
+  }
+  if (std::ssize(bytes) > limits::file_bytes) {
     throw InputError(where, fmt::format("a step file may be at most {}. Use `repeat` for layers "
                                         "that recur, and keep data in files of its own.",
                                         format_bytes(limits::file_bytes)));
   }
-  bytes.resize(stream.gcount());
   return bytes;
 }
 
