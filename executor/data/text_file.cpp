@@ -78,8 +78,8 @@ const char* wide_encoding(std::string_view bytes) {
 }
 
 void unify_line_endings(std::string& text) {
-  size_t kept = 0;
-  for (size_t i = 0; i < text.size(); ++i) {
+  size_t kept = std::min(text.find('\r'), text.size());
+  for (size_t i = kept; i < text.size(); ++i) {
     const char byte = text[i];
     if (byte == '\r') {
       // Python's csv module writes the longer ending on Windows unless it is told not to.

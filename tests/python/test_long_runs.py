@@ -1,5 +1,6 @@
 """What data, logging and time cost. Run these on an idle machine."""
 
+import statistics
 import time
 
 import numpy as np
@@ -78,17 +79,19 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_loading_takes_about_linear_time(tmp_path, name):
     keys, write = FILES[name]
-    file = step_file(tmp_path, f"data: {{file: {name}, batch: 2, {keys}}}\nmodel: [identity]")
+    text = f"data: {{file: {name}, batch: 2, {keys}}}\nmodel: [identity]"
+    for folder, rows in (("small", 40_000), ("large", 400_000)):
+        (tmp_path / folder).mkdir()
+        step_file(tmp_path / folder, text)
+        write(tmp_path / folder / name, rows)
 
-    def seconds(rows):
-        write(tmp_path / name, rows)
-        times = []
-        for _ in range(3):
-            start = time.thread_time()
-            load(file)
-            times.append(time.thread_time() - start)
-        return min(times)
+    def seconds(folder, loads):
+        start = time.thread_time()
+        for _ in range(loads):
+            load(tmp_path / folder / "step.yaml")
+        return (time.thread_time() - start) / loads
 
-    small, large = seconds(40_000), seconds(400_000)
-    print(name, small, large)
-    assert large < 15 * small
+    # Both sides of a ratio last about as long, so that a busy host slows them alike.
+    ratio = statistics.median(seconds("large", 1) / seconds("small", 10) for _ in range(5))
+    print(name, ratio)
+    assert ratio < 15
