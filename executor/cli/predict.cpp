@@ -119,7 +119,7 @@ int predict_command(const Context& context) {
       });
   if (left_over > 0)
     context.console.note(
-        fmt::format("The last {} of the data fill no row.", counted(left_over, "token")));
+        fmt::format("A row is too long for the last {} of the data.", counted(left_over, "token")));
   if (out) {
     fs::rename(draft, request.out);
     context.console.print(fmt::format("Wrote {} to {}.\n", counted(rows, "row"), request.out));

@@ -94,7 +94,7 @@ class Executor(ABC):
         return self._handle.whole_steps()
 
     def skipped_updates(self) -> int:
-        """Waits, and returns how many updates a GradScaler or a step file's guard has called off."""
+        """Waits, and returns how many updates a GradScaler or a guard has called off."""
         return self._handle.skipped_updates()
 
     def enable_timing(self) -> None:

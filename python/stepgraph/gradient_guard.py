@@ -72,8 +72,8 @@ class GradientGuard:
         own = self._handle.state()
         if own.keys() != state.keys():
             raise InputError(
-                f"The guard keeps {sorted(own)}, and this state has {sorted(state)}. Make the guard "
-                "with a loss scale if the saved one had one, and else without."
+                f"The guard keeps {sorted(own)}, and this state has {sorted(state)}. Make the "
+                "guard with a loss scale if the saved one had one, and else without."
             )
         for name, tensor in own.items():
             tensor.copy_(state[name])
