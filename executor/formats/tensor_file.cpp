@@ -28,7 +28,7 @@ Array describe(const NamedTensor& named) {
 at::Tensor tensor_of(const Array& array, std::shared_ptr<const MappedFile> file) {
   std::vector<int64_t> shape = array.shape;
   if (array.by_columns) std::ranges::reverse(shape);
-  const at::Tensor tensor = at::from_blob(
+  at::Tensor tensor = at::from_blob(
       const_cast<char*>(array.bytes.data()), shape, [file = std::move(file)](void*) {},
       at::dtype(scalar_types[array.type - array_types.data()]));
   if (!array.by_columns) return tensor;

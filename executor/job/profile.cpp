@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include <ATen/ATen.h>
+#include <c10/cuda/CUDAStream.h>
 
 #include "stepgraph/executor/job/job.h"
 #include "stepgraph/executor/job/pacing.h"

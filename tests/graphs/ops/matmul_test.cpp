@@ -1,5 +1,6 @@
 #include <random>
 
+#include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "stepgraph/executor/compile.h"
