@@ -108,7 +108,7 @@ struct Executor::State {
     try {
       return action();
     } catch (const CollectiveError& error) {
-      if (!damage) damage = assess_queue(context, queue, replays);
+      if (!damage) damage = assess_queue(context, queue, steps, begun);
       failure = fmt::format("{}\n{}", error.what(), damage->str());
       throw CollectiveError(*failure);
     }
@@ -152,7 +152,10 @@ struct Executor::State {
     const std::vector<at::Tensor> given = inputs.tensors();
     refuse_nesting();
     refuse_shared_memory(*variant, given);
-    variant->collectives.check();
+    const bool ends_step = !job || job->ends_step(inputs);
+    for (const auto& each : variants) {  // a step that cannot end does not begin
+      if (each.get() == variant || !ends_step) each->collectives.check();
+    }
     if (const int64_t every = context.options.check_every;
         every > 0 && (replays + 1) % every == 0) {
       queue.drain();
@@ -169,7 +172,6 @@ struct Executor::State {
     std::vector<at::Tensor> outputs = make_outputs(variant->plan.program, context.device);
     variant->gradients.before_replay();
     variant->copies.before_replay();
-    const bool ends_step = !job || job->ends_step(inputs);
     if (job && ends_step) job->begin_step();
     for (const auto& optimizer : context.optimizers) optimizer->pull();
 
@@ -183,6 +185,7 @@ struct Executor::State {
     }
     ++replays;
     if (ends_step) ++steps;
+    begun = ends_step ? nullptr : variant;
     gates += variant->gates;
     variant->gradients.after_replay();
     for (const auto& [optimizer, updated] : variant->updates) optimizer->push(updated);
@@ -198,12 +201,12 @@ struct Executor::State {
 
   void run_on_cpu(Variant& variant, const ReplayEvents& events,
                   const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs) {
-    const StepCollectives::Scope scope(variant.collectives, events.sequence, events.reports);
+    const StepCollectives::Scope scope(variant.collectives, steps + 1, events.reports);
     const AsIsParts parts(&variant.parts);
     try {
       variant.runner->run(inputs, outputs);
     } catch (const CollectiveError&) {
-      damage = assess_stopped_run(context, variant, events.sequence, gates);
+      damage = assess_stopped_run(context, variant, steps + 1, gates);
       throw;
     }
   }
@@ -217,8 +220,8 @@ struct Executor::State {
     check_cuda(cudaEventRecord(events->end.get(), stream), "launching a replay");
     std::vector<at::Tensor> pinned;
     std::ranges::copy_if(inputs, std::back_inserter(pinned), &at::Tensor::is_cpu);
-    queue.push({events, &variant, std::move(pinned)});
-    if (!variant.collectives.empty()) variant.collectives.watch(events, events->sequence);
+    queue.push({events, &variant, steps + 1, std::move(pinned)});
+    if (!variant.collectives.empty()) variant.collectives.watch(events, steps + 1);
   }
 
   std::shared_ptr<Job> job;  // first, since the rest refers to its optimizer
@@ -227,8 +230,9 @@ struct Executor::State {
   LaunchQueue queue;
   Inputs last_inputs;
   int64_t replays = 0;
-  int64_t steps = 0;  // fewer where a step file accumulates
-  int64_t gates = 0;  // in the replays
+  int64_t steps = 0;               // fewer where a step file accumulates
+  int64_t gates = 0;               // in the replays
+  const Variant* begun = nullptr;  // the last micro-batch, until its step ends
   std::optional<Damage> damage;
   std::optional<std::string> failure;
   std::atomic<bool> timing;

@@ -48,7 +48,7 @@ class Executor {
 
   /// Waits until all replays so far have ended.
   void synchronize();
-  /// Waits likewise, and returns how many replays the weights and the optimizers' state have had.
+  /// Waits likewise, and returns how many steps the weights and the optimizers' state have had.
   /// After a collective has failed that is fewer than were launched, and it throws Error if the
   /// state is not that of a whole step. Call it before saving.
   int64_t whole_steps();

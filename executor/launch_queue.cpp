@@ -1,6 +1,7 @@
 #include "stepgraph/executor/launch_queue.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace stepgraph {
 namespace {
@@ -11,15 +12,37 @@ constexpr size_t look_ahead = 32;
 
 }  // namespace
 
+// Replays end in order, so one that has succeeded speaks for those before it, but only about its
+// own communicators.
+size_t LaunchQueue::succeeded_among(size_t count) const {
+  std::vector<const Journal*> well;
+  std::optional<size_t> sound;
+  for (size_t i = count; i-- > 0;) {
+    const ReplayEvents& events = *launches_[i].events;
+    const bool succeeded = events.succeeded();
+    if (succeeded && !sound) sound = i + 1;
+    if (!sound || !events.journals) continue;
+    for (const auto& journal : *events.journals) {
+      if (std::ranges::find(well, journal.get()) != well.end()) continue;
+      if (succeeded) {
+        well.push_back(journal.get());
+      } else {
+        sound = i;
+      }
+    }
+  }
+  return sound.value_or(0);
+}
+
 std::shared_ptr<ReplayEvents> LaunchQueue::retire_oldest() {
   if (known_ended_ == 0) {
-    // Replays end in order, so one question to the driver often settles many.
+    // One question to the driver often settles many.
     const size_t ahead = std::min(launches_.size(), look_ahead);
-    const ReplayEvents& later = *launches_[ahead - 1].events;
-    const bool many = later.reached() && later.succeeded() &&
-                      later.journals == launches_.front().events->journals;
-    if (!many) launches_.front().events->synchronize();
-    known_ended_ = many ? ahead : 1;
+    if (launches_[ahead - 1].events->reached()) known_ended_ = succeeded_among(ahead);
+  }
+  if (known_ended_ == 0) {
+    launches_.front().events->synchronize();
+    known_ended_ = 1;
   }
   --known_ended_;
   Launch oldest = std::move(launches_.front());

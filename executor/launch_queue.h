@@ -21,6 +21,7 @@ class LaunchQueue {
   struct Launch {
     std::shared_ptr<ReplayEvents> events;
     const Variant* variant = nullptr;
+    int64_t step = 0;  ///< its number, which a step's micro-batches share
     std::vector<at::Tensor> staged;
   };
 
@@ -37,6 +38,8 @@ class LaunchQueue {
   bool outwait() const noexcept;
   /// Waits for all of them, unless one takes over 2 s.
   bool is_stuck() const;
+  /// How many of the oldest are known to have succeeded, from what is known of the first `count`.
+  size_t succeeded_among(size_t count) const;
   const std::deque<Launch>& launches() const { return launches_; }
   const HookQueue& hooks() const { return hooks_; }
 

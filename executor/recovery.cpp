@@ -1,7 +1,5 @@
 #include "stepgraph/executor/recovery.h"
 
-#include <ranges>
-
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
@@ -36,30 +34,32 @@ std::string Damage::str() const {
                      whole_steps > 0 ? fmt::format("after step {}", whole_steps) : "at the start");
 }
 
-Damage assess_queue(const StepContext& context, const LaunchQueue& queue, int64_t replays) {
-  Damage damage{replays};
+Damage assess_queue(const StepContext& context, const LaunchQueue& queue, int64_t steps,
+                    const Variant* begun) {
   if (!queue.outwait()) return {0, "the GPU has not finished the steps that were queued"};
+  Damage damage{steps, begun != nullptr ? unguarded(*begun) : ""};
+  const size_t sound = queue.succeeded_among(queue.launches().size());
   // Once a gate has refused, all later ones do. So the refusals belong to the last steps.
   int64_t refused = read_gates(context).refused;
   bool all_lost = true;
-  for (const auto& [events, variant, staged] : std::views::reverse(queue.launches())) {
-    if (events->succeeded() && refused == 0) break;
+  for (size_t i = queue.launches().size(); i-- > 0 && (i >= sound || refused > 0);) {
+    const auto& [events, variant, step, staged] = queue.launches()[i];
     if (damage.torn.empty()) damage.torn = unguarded(*variant);
     all_lost = all_lost && (refused > 0 || variant->gates == 0);
     if (!all_lost) continue;
-    damage.whole_steps = events->sequence - 1;
+    damage.whole_steps = step - 1;
     if (variant->gates == 0) continue;
-    if (refused < variant->gates) damage.torn = cut_short(events->sequence);
+    if (refused < variant->gates) damage.torn = cut_short(step);
     refused = std::max<int64_t>(refused - variant->gates, 0);
     for (const auto& [optimizer, updated] : variant->updates) optimizer->retract(updated);
   }
   return damage;
 }
 
-Damage assess_stopped_run(const StepContext& context, const Variant& variant, int64_t number,
+Damage assess_stopped_run(const StepContext& context, const Variant& variant, int64_t step,
                           int64_t gates) {
   for (const auto& optimizer : context.optimizers) optimizer->retract({});
-  return {number - 1, read_gates(context).passed > gates ? cut_short(number) : unguarded(variant)};
+  return {step - 1, read_gates(context).passed > gates ? cut_short(step) : unguarded(variant)};
 }
 
 }  // namespace stepgraph

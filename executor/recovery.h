@@ -10,7 +10,7 @@ namespace stepgraph {
 
 /// What a failed collective has left of an executor's state.
 struct Damage {
-  int64_t whole_steps = 0;  ///< the replays whose updates have been made
+  int64_t whole_steps = 0;  ///< the steps whose updates have been made
   std::string torn;         ///< why the state is not that of a whole step, if it is not
 
   /// For the end of the error.
@@ -19,10 +19,12 @@ struct Damage {
 
 // Each finds out how far the updates came, and sets the optimizers' step counts back to there.
 
-/// After `replays` have been launched on a GPU. It waits for the abort to empty the queue.
-Damage assess_queue(const StepContext& context, const LaunchQueue& queue, int64_t replays);
-/// After the CPU has stopped inside the replay with this number. `gates` had been passed before it.
-Damage assess_stopped_run(const StepContext& context, const Variant& variant, int64_t number,
+/// After whole `steps` have been launched, and then the micro-batch `begun`, unless that is null.
+/// It waits for the abort to empty the queue.
+Damage assess_queue(const StepContext& context, const LaunchQueue& queue, int64_t steps,
+                    const Variant* begun);
+/// After the CPU has stopped inside the step with this number. `gates` had been passed before it.
+Damage assess_stopped_run(const StepContext& context, const Variant& variant, int64_t step,
                           int64_t gates);
 
 }  // namespace stepgraph

@@ -35,7 +35,7 @@ void ReplayEvents::begin(int64_t number, const StepCollectives& collectives, boo
 bool ReplayEvents::reached() const {
   if (succeeded_) return true;
   const c10::DeviceGuard guard(device);
-  if (!has_happened(end.get(), "running a replay")) return false;
+  if (end && !has_happened(end.get(), "running a replay")) return false;
   if (!any_health(journals, &Health::failing)) succeeded_ = true;
   return true;
 }

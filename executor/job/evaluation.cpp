@@ -1,4 +1,6 @@
 // A job's held-out rows.
+#include <algorithm>
+
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
@@ -7,6 +9,19 @@
 #include "stepgraph/executor/job/precision.h"
 
 namespace stepgraph {
+namespace {
+
+// Through copies, since a broadcast that is aborted leaves wrong values.
+void take_from_first_rank(const std::vector<at::Tensor>& tensors, Communicator& communicator) {
+  if (tensors.empty()) return;
+  std::vector<at::Tensor> copies(tensors.size());
+  std::ranges::transform(tensors, copies.begin(),
+                         [](const at::Tensor& own) { return own.clone(); });
+  communicator.broadcast(copies, 0).synchronize();
+  at::_foreach_copy_(tensors, copies);
+}
+
+}  // namespace
 
 void Job::compile_evaluation() {
   // The batch's mean loss and its count of right predictions.
@@ -36,10 +51,7 @@ std::optional<Evaluation> Job::evaluate() {
   const c10::DeviceGuard on_device(device_);
   if (!evaluator_) compile_evaluation();
   // The result is then that of the model that a checkpoint holds.
-  if (const std::vector<at::Tensor> statistics = model_->statistics();
-      communicator_ && !statistics.empty()) {
-    communicator_->broadcast(statistics, 0).wait();
-  }
+  if (communicator_) take_from_first_rank(model_->statistics(), *communicator_);
 
   const at::Tensor sums = at::zeros({2}, at::dtype(at::kDouble).device(device_));
   for (int64_t i = 0; i < validation_feed_->batches_per_pass(); ++i) {

@@ -87,7 +87,7 @@ class Executor(ABC):
         self._handle.synchronize()
 
     def whole_steps(self) -> int:
-        """Waits, and returns how many replays the weights have had. Call it before saving.
+        """Waits, and returns how many steps the weights have had. Call it before saving.
 
         After a collective has failed, it raises Error if they are not those of a whole step.
         """

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "stepgraph/collectives/rendezvous/sockets.h"
+#include "stepgraph/executor/job/job.h"
 #include "stepgraph/tests/executor/ranks/learner.h"
 
 namespace stepgraph {
@@ -128,6 +129,28 @@ TEST_P(Recovery, ClosingBeforeTheExecutorEndsAndMakesReplaysAnError) {
       const Executor gone = std::move(executor);
     }
     EXPECT_LT(Clock::now() - start, 10s);
+  });
+}
+
+TEST_P(Recovery, CountsStepsAndNotTheirMicroBatches) {
+  run_on_ranks(2, [] {
+    const TemporaryFolder folder;
+    const auto file = folder.write("step.yaml", R"(version: 1
+data: {random: {x: [6], y: {classes: 3}}, target: y, batch: 4, rows: 96}
+model: [linear: 8, batch_norm, linear: 3]
+loss: cross_entropy
+optimizer: {type: sgd, lr: 0.1}
+train: {steps: 10, accumulate: 3}
+)");
+    Executor executor = Executor::from_yaml(file, {.device = device()});
+    for (int step = 0; step < 2; ++step) executor.replay();
+    executor.synchronize();
+    const Tensor mean = executor.job().model().statistics().at(0);
+    const Tensor before = mean.clone();
+    executor.job().communicator()->close();
+    EXPECT_THAT([&] { executor.replay(); }, throws<CollectiveError>("as they were after step 2."));
+    EXPECT_EQ(executor.whole_steps(), 2);
+    EXPECT_TRUE(mean.equal(before));
   });
 }
 
