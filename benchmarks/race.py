@@ -29,6 +29,8 @@ CONTENDERS = [*TORCH_PEERS, BEST, "jax", OURS]
 JAX_WORKLOADS = ("mlp", "gpt-11m", "gpt2-124m")
 # One pair compiles nothing, and the other compiles the same kernels.
 SHARES_PROCESS_WITH = {"eager": "graph", "reduce-overhead": "compile+graph"}
+# It keeps the choices that it makes by timing, and those of a busy GPU would outlast the race.
+WARMS_UP_ALONE = "stepgraph"
 
 Results = dict[str, dict[str, Figures]]
 """By workload, then by contender."""
@@ -52,14 +54,23 @@ def entrants(workload: str, contenders: list[str]) -> list[str]:
 def run_peers(workload: str, peers: list[str], pipe: Connection) -> None:
     """A peer process: warms up, says so, waits for its turn, and sends its figures."""
     warm = {}
-    for peer in peers:
+
+    def prepare(peer: str) -> None:
         try:
             warm[peer] = warm_up(partial(build_step, peer, workload))
         except Exception:
             print(f"{workload}, {peer} failed:\n{traceback.format_exc(-4)}", file=sys.stderr)
+
+    for peer in peers:
+        if peer != WARMS_UP_ALONE:
+            prepare(peer)
     pipe.send("warm")
     pipe.recv()
+    if WARMS_UP_ALONE in peers:
+        prepare(WARMS_UP_ALONE)
     pipe.send({peer: time_step(step) | costs for peer, (step, costs) in warm.items()})
+    with suppress(EOFError):
+        pipe.recv()  # leaving the GPU would disturb the next one's turn
 
 
 @contextmanager
@@ -85,12 +96,11 @@ def note(results: Results, workload: str, contender: str, figures: Figures) -> N
     print(f"{workload}, {contender}: {json.dumps(figures)}", file=sys.stderr, flush=True)
 
 
-def race_peers(workloads: list[str], peers: list[str]) -> Results:
+def race_peers(peers: list[str], results: Results) -> None:
     """Returns once every peer process has ended. One that dies leaves its figures out."""
-    results: Results = {workload: {} for workload in workloads}
     with ExitStack() as processes:
         turns = []
-        for workload in workloads:
+        for workload in results:
             groups: dict[str, list[str]] = {}
             for peer in entrants(workload, peers):
                 groups.setdefault(SHARES_PROCESS_WITH.get(peer, peer), []).append(peer)
@@ -104,7 +114,6 @@ def race_peers(workloads: list[str], peers: list[str]) -> Results:
                 pipe.send("go")
                 for peer, figures in pipe.recv().items():
                     note(results, workload, peer, figures)
-    return results
 
 
 def race_stepfile(program: Path, results: Results) -> None:
@@ -193,9 +202,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    results = race_peers(args.workloads, [name for name in args.peers if name != OURS])
+    results: Results = {workload: {} for workload in args.workloads}
     if OURS in args.peers:
         race_stepfile(args.program.resolve(), results)
+    race_peers([name for name in args.peers if name != OURS], results)
 
     card = torch.cuda.get_device_name()
     print_report(card, results, args.peers)
