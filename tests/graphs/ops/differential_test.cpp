@@ -1,4 +1,5 @@
 #include "stepgraph/executor/compile.h"
+#include "stepgraph/tests/graphs/ops/emulator/emulator.h"
 #include "stepgraph/tests/graphs/ops/generated_kernels.h"
 #include "stepgraph/tests/graphs/ops/random_program.h"
 #include "stepgraph/tests/support/devices.h"
@@ -9,12 +10,18 @@ namespace {
 
 using test::number;
 
+constexpr int64_t most_on_a_gpu = 4'000'000;  // elements, enough for each way of tiling a loop
+
 // It is finite where unfused calls are, and at most twice as far from float64, give or take a few
 // roundings of each of the program's `terms`: few elements may lie close to float64's by luck.
 testing::AssertionResult is_as_good(const at::Tensor& fused, const at::Tensor& unfused,
                                     const at::Tensor& exact, double epsilon, int64_t terms) {
-  if (fused.dtype() != unfused.dtype() || !fused.isfinite().equal(unfused.isfinite())) {
-    return testing::AssertionFailure() << "it has another type, or is finite elsewhere";
+  if (fused.dtype() != unfused.dtype()) return testing::AssertionFailure() << "it has another type";
+  if (!fused.isfinite().equal(unfused.isfinite())) {
+    const auto count = [](const at::Tensor& tensor) { return number(tensor.isfinite().sum()); };
+    return testing::AssertionFailure()
+           << "it is finite elsewhere: in " << count(fused) << " places, against " << count(unfused)
+           << " unfused and " << count(exact) << " in float64";
   }
   const at::Tensor finite = unfused.isfinite() & exact.isfinite();
   const auto size = [&](const at::Tensor& tensor) {
@@ -26,6 +33,21 @@ testing::AssertionResult is_as_good(const at::Tensor& fused, const at::Tensor& u
   if (error <= bound) return testing::AssertionSuccess();
   return testing::AssertionFailure()
          << "its error is " << error << " of " << size(exact) << ", and the bound is " << bound;
+}
+
+void compare(int seed, c10::Device device, int64_t most_elements) {
+  const test::RandomProgram program(seed, device, most_elements);
+  SCOPED_TRACE(program.describe());
+  Executor executor([&](const Inputs&) { return program.run(); }, {},
+                    {.device = device, .order_seed = seed, .check = false});
+  const std::vector<at::Tensor> fused = executor.replay().outputs();
+  const std::vector<at::Tensor> unfused = program.run();
+  const std::vector<at::Tensor> exact = program.run(true);
+  ASSERT_EQ(fused.size(), exact.size());
+  for (size_t i = 0; i < fused.size(); ++i) {
+    EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon(), exact[0].numel()))
+        << "result " << i;
+  }
 }
 
 // In parts, which can run side by side.
@@ -46,19 +68,16 @@ TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
   }
   const c10::Device device = place == "gpu" ? c10::Device(c10::kCUDA, 0) : c10::kCPU;
   for (int seed = part * programs_each; seed < (part + 1) * programs_each; ++seed) {
-    const test::RandomProgram program(seed, device);
-    SCOPED_TRACE(program.describe());
-    Executor executor([&](const Inputs&) { return program.run(); }, {},
-                      {.device = device, .order_seed = seed, .check = false});
-    const std::vector<at::Tensor> fused = executor.replay().outputs();
-    const std::vector<at::Tensor> unfused = program.run();
-    const std::vector<at::Tensor> exact = program.run(true);
-    ASSERT_EQ(fused.size(), exact.size());
-    for (size_t i = 0; i < fused.size(); ++i) {
-      EXPECT_TRUE(is_as_good(fused[i], unfused[i], exact[i], program.epsilon(), exact[0].numel()))
-          << "result " << i;
-    }
+    compare(seed, device, device.is_cuda() ? most_on_a_gpu : 100'000);
   }
+}
+
+// Each turn of --gtest_repeat takes new programs.
+TEST(GeneratedKernels, AreAsCloseToFloat64UnderEmulation) {
+  static int next_seed = 0;
+  const test::EmulatedLoops emulator;
+  for (int i = 0; i < 10; ++i) compare(next_seed++, c10::kCPU, most_on_a_gpu);
+  EXPECT_GT(emulator.launches(), 0);
 }
 
 TEST(GeneratedKernels, OfRandomProgramsCompileWithoutADevice) {

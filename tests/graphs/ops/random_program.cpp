@@ -46,8 +46,9 @@ Tensor class_loss(X x, at::Reduction::Reduction reduction) {
 Tensor batch_norm(X x) {
   if (x.rows() < 8 || x.columns() == 0) return x.a;
   const Tensor wide = x.a.to(at::promote_types(x.a.scalar_type(), at::kFloat));
-  return at::batch_norm(wide, x.scale.to(wide.dtype()), x.shift.to(wide.dtype()), {}, {}, true, 0.1,
-                        1e-2, true);
+  // ATen's backward kernel for the CPU ignores the weight's stride.
+  const Tensor weight = (wide.is_cpu() ? x.scale.contiguous() : x.scale).to(wide.dtype());
+  return at::batch_norm(wide, weight, x.shift.to(wide.dtype()), {}, {}, true, 0.1, 1e-2, true);
 }
 
 Tensor products(X x) {
@@ -119,30 +120,32 @@ auto one_of(const Items& items, std::mt19937_64& random) {
   return items[random() % items.size()];
 }
 
-// The same values, aligned or not, transposed, or with gaps.
+// The same values, aligned or not, transposed, or with gaps that hold NaN.
 Tensor laid_out(const Tensor& values, std::mt19937_64& random) {
   const int64_t rows = values.size(0);
   const int64_t columns = values.size(1);
+  const auto blank = [&](at::IntArrayRef sizes) { return values.new_full(sizes, NAN); };
   const std::array layouts{
-      values.new_empty({rows, columns}),
-      values.new_empty({rows, columns}),
-      values.new_empty({rows * columns + 1}).slice(0, 1).view({rows, columns}),
-      values.new_empty({columns, rows}).t(),
-      values.new_empty({rows, columns + 8}).slice(1, 0, columns),
-      values.new_empty({rows, 2 * columns}).slice(1, 0, 2 * columns, 2),
+      blank({rows, columns}),
+      blank({rows, columns}),
+      blank({rows * columns + 1}).slice(0, 1).view({rows, columns}),
+      blank({columns, rows}).t(),
+      blank({rows, columns + 8}).slice(1, 0, columns),
+      blank({rows, 2 * columns}).slice(1, 0, 2 * columns, 2),
   };
   return one_of(layouts, random).copy_(values);
 }
 
 }  // namespace
 
-RandomProgram::RandomProgram(uint64_t seed, c10::Device device) : seed_(seed) {
+RandomProgram::RandomProgram(uint64_t seed, c10::Device device, int64_t most_elements)
+    : seed_(seed) {
   constexpr std::array<int64_t, 16> sizes{0,  1,   2,   3,   7,   8,    24,   33,
                                           64, 100, 257, 384, 771, 1024, 4099, 20011};
   std::mt19937_64 random(seed);
   const int64_t rows = one_of(sizes, random);
   int64_t columns = one_of(sizes, random);
-  while (rows * columns > (device.is_cuda() ? 4'000'000 : 100'000)) columns = one_of(sizes, random);
+  while (rows * columns > most_elements) columns = one_of(sizes, random);
   types_ = one_of(std::array<std::vector<at::ScalarType>, 6>{{{at::kFloat},
                                                               {at::kFloat},
                                                               {at::kFloat, at::kDouble},

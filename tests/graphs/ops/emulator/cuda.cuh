@@ -1,0 +1,143 @@
+// What generated loops use of CUDA and PTX, for the host's compiler. It includes no system header,
+// since those would take longer to compile than a kernel does.
+#pragma once
+
+#include "threads.h"
+
+extern "C" {
+stepgraph::test::emulated::Machine machine;
+}
+
+struct Dimensions {
+  const unsigned& x;
+};
+static const Dimensions threadIdx{machine.thread};
+static const Dimensions blockIdx{machine.block};
+static const Dimensions blockDim{machine.threads};
+
+#define __CUDACC_RTC__
+#define __CUDA_ARCH__ 900
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __forceinline__ inline
+#define __shared__ static
+#define memcpy __builtin_memcpy
+#define assert(holds) ((holds) ? nullptr : machine.failed_assertion = #holds)
+
+#define MATH(name, on_double)           \
+  inline float name(float x) {          \
+    return __builtin_##on_double##f(x); \
+  }                                     \
+  inline double name(double x) {        \
+    return __builtin_##on_double(x);    \
+  }
+MATH(abs, fabs)
+MATH(exp, exp)
+MATH(expm1, expm1)
+MATH(log, log)
+MATH(log1p, log1p)
+MATH(sqrt, sqrt)
+MATH(tanh, tanh)
+MATH(erf, erf)
+MATH(sin, sin)
+MATH(cos, cos)
+MATH(floor, floor)
+
+inline long long abs(long long x) {
+  return x < 0 ? -x : x;
+}
+inline float pow(float x, float y) {
+  return __builtin_powf(x, y);
+}
+inline double pow(double x, double y) {
+  return __builtin_pow(x, y);
+}
+inline float rsqrt(float x) {
+  return 1 / sqrt(x);
+}
+inline double rsqrt(double x) {
+  return 1 / sqrt(x);
+}
+inline float __fmul_rn(float a, float b) {
+  return a * b;
+}
+inline double __dmul_rn(double a, double b) {
+  return a * b;
+}
+inline float __uint_as_float(unsigned bits) {
+  return __builtin_bit_cast(float, bits);
+}
+inline double __longlong_as_double(long long bits) {
+  return __builtin_bit_cast(double, bits);
+}
+
+template <typename T>
+void atomicAdd(T* sum, T value) {
+  *sum += value;
+}
+
+inline void __syncthreads() {
+  machine.meet(0, machine.threads);
+}
+inline void __syncwarp() {
+  machine.meet(stepgraph::test::emulated::first_warp_barrier + machine.thread / 32, 32);
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned /*all lanes*/, T value, int apart) {
+  static T posted[1024];
+  posted[machine.thread] = value;
+  __syncwarp();
+  value = posted[machine.thread ^ apart];
+  __syncwarp();
+  return value;
+}
+
+/// Each takes the operands of the `asm` statement that it stands for.
+namespace ptx {
+
+inline unsigned short to_bf16(float value) {
+  const auto bits = __builtin_bit_cast(unsigned, value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline unsigned short to_f16(float value) {
+  return __builtin_bit_cast(unsigned short, static_cast<_Float16>(value));
+}
+
+inline void cvt_rn_bf16_f32(unsigned short& bits, float value) {
+  bits = to_bf16(value);
+}
+inline void cvt_rn_f16_f32(unsigned short& bits, float value) {
+  bits = to_f16(value);
+}
+inline void cvt_f32_f16(float& value, unsigned short bits) {
+  value = __builtin_bit_cast(_Float16, bits);
+}
+inline void cvt_rn_bf16x2_f32(unsigned& bits, float high, float low) {
+  bits = to_bf16(high) << 16 | to_bf16(low);
+}
+inline void cvt_rn_f16x2_f32(unsigned& bits, float high, float low) {
+  bits = to_f16(high) << 16 | to_f16(low);
+}
+inline void max_NaN_f32(float& a, float b) {
+  a = a > b || a != a ? a : b;
+}
+inline void ex2_approx_ftz_f32(float& x) {
+  x = __builtin_exp2f(x);
+}
+inline void rcp_approx_ftz_f32(float& x) {
+  x = 1 / x;
+}
+inline void red_global_add_v4_f32(float* first, float a, float b, float c, float d) {
+  using Four [[gnu::vector_size(16)]] = float;
+  *reinterpret_cast<Four*>(first) += Four{a, b, c, d};
+}
+inline void bar_sync(unsigned barrier, unsigned count) {
+  machine.meet(barrier, count);
+}
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
+
+}  // namespace ptx

@@ -1,0 +1,97 @@
+#include "stepgraph/tests/graphs/ops/emulator/emulator.h"
+
+#include <algorithm>
+#include <map>
+#include <regex>
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <torch/library.h>
+
+#include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/graphs/ops/loops.h"
+#include "stepgraph/kernels/sources.h"
+#include "stepgraph/support/error.h"
+#include "stepgraph/tests/graphs/ops/emulator/threads.h"
+#include "stepgraph/tests/support/testing.h"
+
+namespace stepgraph::test {
+namespace {
+
+// Each `asm` statement becomes a call of the function that cuda.cuh has for its instruction.
+std::string without_assembly(std::string text) {
+  static const std::regex statement(R"re(asm(?: volatile)?\("([\w.]+)[^"]*"([^;]*)\);)re");
+  static const std::regex operand(R"re("[=+]?\w"(\([^()]*\)))re");
+  for (std::smatch found; std::regex_search(text, found, statement);) {
+    std::string name = found[1];
+    std::ranges::replace(name, '.', '_');
+    std::vector<std::string> operands(
+        std::sregex_token_iterator(found[2].first, found[2].second, operand, 1), {});
+    text.replace(found.position(), found.length(),
+                 fmt::format("ptx::{}({});", name, fmt::join(operands, ", ")));
+  }
+  return text;
+}
+
+}  // namespace
+
+class EmulatedLoops::State {
+ public:
+  State() {
+    for (const DeviceSource& source : device_sources()) {
+      folder_.write(source.name, without_assembly(source.text));
+    }
+    library_.impl("loops_", [this](at::TensorList written, at::TensorList read,
+                                   std::string_view code) { launch({written, read, code}); });
+  }
+
+  int64_t launches = 0;
+
+ private:
+  struct Loaded {
+    emulated::Machine* machine = nullptr;
+    void (*body)(const void*) = nullptr;
+  };
+
+  // A vector that is not aligned, or an index outside an array, ends the process with its place.
+  Loaded compile(const std::string& text) const {
+    const std::string name = folder_.write(
+        fmt::format("kernel{}.cpp", loaded_.size()),
+        text +
+            R"(extern "C" void body(const void* at) { loops(*static_cast<const Operands*>(at)); })");
+    const std::string command = fmt::format(
+        "$(scripts/compiler.sh) -std=c++20 -w -shared -fPIC -fno-gnu-unique "
+        "-fsanitize=alignment,bounds -fno-sanitize-recover -include '{0}' '{1}' -o '{1}.so'",
+        repository_file("tests/graphs/ops/emulator/cuda.cuh").string(), name);
+    // NOLINTNEXTLINE(bugprone-command-processor): it holds only paths of the test's own
+    void* library =
+        std::system(command.c_str()) == 0 ? dlopen((name + ".so").c_str(), RTLD_NOW) : nullptr;
+    if (library == nullptr) throw Error("The host cannot build this kernel:\n" + text);
+    return {static_cast<emulated::Machine*>(dlsym(library, "machine")),
+            reinterpret_cast<void (*)(const void*)>(dlsym(library, "body"))};
+  }
+
+  void launch(const loops::BoundLoops& call) {
+    const auto [source, grid] = loops::generate(call.loops);
+    if (!loaded_.contains(source.text)) loaded_.emplace(source.text, compile(source.text));
+    const auto [machine, body] = loaded_.at(source.text);
+    *machine = {.threads = static_cast<unsigned>(grid.threads)};
+    const std::vector<void*> addresses = call.addresses();
+    run_grid(*machine, grid.blocks, ++launches % 2 == 0, body, addresses.data());
+    TORCH_CHECK(machine->failed_assertion == nullptr, machine->failed_assertion);
+  }
+
+  TemporaryFolder folder_;
+  std::map<std::string, Loaded> loaded_;
+  torch::Library library_ = MAKE_TORCH_LIBRARY_IMPL(stepgraph, CPU);
+};
+
+EmulatedLoops::EmulatedLoops() : state_(std::make_unique<State>()) {}
+
+EmulatedLoops::~EmulatedLoops() = default;
+
+int64_t EmulatedLoops::launches() const {
+  return state_->launches;
+}
+
+}  // namespace stepgraph::test
