@@ -42,8 +42,8 @@ Damage assess_queue(const StepContext& context, const LaunchQueue& queue, int64_
   // Once a gate has refused, all later ones do. So the refusals belong to the last steps.
   int64_t refused = read_gates(context).refused;
   bool all_lost = true;
-  for (size_t i = queue.launches().size(); i-- > 0 && (i >= sound || refused > 0);) {
-    const auto& [events, variant, step, staged] = queue.launches()[i];
+  for (size_t left = queue.launches().size(); left > (refused > 0 ? 0 : sound); --left) {
+    const auto& [events, variant, step, staged] = queue.launches()[left - 1];
     if (damage.torn.empty()) damage.torn = unguarded(*variant);
     all_lost = all_lost && (refused > 0 || variant->gates == 0);
     if (!all_lost) continue;
