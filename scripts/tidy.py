@@ -23,8 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
 INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
-# The outputs and GCC's precompiled header, which clang cannot read; each is followed by a path.
-DROPPED_WITH_PATH = {"-o", "-c", "-MF", "-MT", "-include"}
+DROPPED_WITH_PATH = {"-o", "-c", "-MF", "-MT"}
 DROPPED = {"-MD", "-MMD", "-Winvalid-pch", "-fpch-preprocess", "-Werror"}
 
 
@@ -64,11 +63,36 @@ class Source:
         return hashlib.sha256("\n".join(portable).encode()).hexdigest()
 
 
+@cache
+def module_flags(precompiled: Path) -> tuple[str, ...]:
+    """Has clang parse these headers once, as a module. It cannot read GCC's precompiled form."""
+    folder = precompiled.with_name("tidy")
+    folder.mkdir(exist_ok=True)
+    header, module_map = folder / "precompiled.h", folder / "precompiled.modulemap"
+    # A module is built again when its files have been written.
+    for path, text in (
+        (header, precompiled.read_text()),
+        (module_map, f'module precompiled [system] {{ header "{header.name}" export * }}\n'),
+    ):
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+    return (
+        "-fmodules",
+        "-fno-implicit-module-maps",
+        "-fmodules-validate-system-headers",
+        f"-fmodule-map-file={module_map}",
+        f"-fmodules-cache-path={folder}",
+        f"-include{header}",
+    )
+
+
 def clang_flags(command: str) -> Iterator[str]:
     words = iter(shlex.split(command)[1:])
     for word in words:
         if word in DROPPED_WITH_PATH:
             next(words)
+        elif word == "-include":
+            yield from module_flags(Path(next(words)))
         elif word not in DROPPED:
             yield word
     yield "-Wno-unknown-warning-option"
