@@ -155,11 +155,14 @@ void Call::replace_argument(size_t index, c10::IValue value) {
   arguments_[index] = std::move(value);
 }
 
-void Call::replace_with(const std::function<at::Tensor()>& make) {
+at::Tensor Call::observed(const std::function<at::Tensor()>& make) {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  const c10::impl::ForceDispatchKeyGuard observed(keys.included_,
-                                                  keys.excluded_.remove(observed_key));
-  at::Tensor result = make();
+  const c10::impl::ForceDispatchKeyGuard seen(keys.included_, keys.excluded_.remove(observed_key));
+  return make();
+}
+
+void Call::replace_with(const std::function<at::Tensor()>& make) {
+  at::Tensor result = observed(make);
   skip();
   stack_.emplace_back(std::move(result));
 }

@@ -51,6 +51,8 @@ class Call {
   void replace_argument(size_t index, c10::IValue value);
   /// In place of `run`: it returns what `make` does, whose calls are observed instead.
   void replace_with(const std::function<at::Tensor()>& make);
+  /// For an observer, whose own calls otherwise pass unseen.
+  static at::Tensor observed(const std::function<at::Tensor()>& make);
 
  private:
   const c10::OperatorHandle& op_;

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/graphs/passes/own_calls.h"
+#include "stepgraph/graphs/record/lazy_tensors.h"
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/support/error.h"
 
@@ -62,7 +63,8 @@ Recording Recorder::record(StateKeeper& keeper, const std::vector<at::Tensor>& i
 void Recorder::run(const Step& step) {
   const auto run_and_note_outputs = [&] {
     const Node end{.op = "The step's output"};
-    for (const at::Tensor& output : step(*this)) {
+    for (const at::Tensor& returned : step(*this)) {
+      const at::Tensor output = is_lazy(returned) ? resolved(returned.detach()) : returned;
       if (!on_device(output)) {
         throw CompileError(
             fmt::format("The step returns a tensor that is not on {}. Return only tensors that it "
@@ -82,7 +84,7 @@ bool Recorder::has_seen(const at::Tensor& tensor) const {
 }
 
 bool Recorder::on_device(const at::Tensor& tensor) const {
-  return tensor.defined() && tensor.device() == device_ &&
+  return tensor.defined() && tensor.device() == device_ && !tensor._is_zerotensor() &&
          !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
@@ -105,7 +107,8 @@ void Recorder::refuse_host_traffic(const Call& call, const Node& node) const {
   const std::vector<at::Tensor> tensors = tensors_in(call.arguments());
   const bool from_device = std::ranges::any_of(tensors, [&](auto& t) { return on_device(t); });
   const c10::IValue& target = call.argument("device");
-  const bool converts = node.op == "aten::_to_copy" && target.isDevice();
+  const bool converts =
+      node.op == "aten::_to_copy" && target.isDevice() && !target.toDevice().is_meta();
   const bool copies = node.op == "aten::copy_";
   const bool leaves = (converts && target.toDevice().type() != device_.type()) ||
                       (copies && !on_device(tensors[0]));
@@ -235,12 +238,11 @@ int Recorder::add_buffer(const c10::Storage& storage, Buffer::Role role) {
 }
 
 View Recorder::view_of(const at::Tensor& tensor, const Node& node) {
-  if (tensor.layout() != at::kStrided || tensor.is_nested() || !tensor.has_storage() ||
-      tensor._is_zerotensor() || tensor.is_conj() || tensor.is_neg()) {
-    throw CompileError(fmt::format(
-        "{} has a sparse, nested or lazily conjugated tensor, and stepgraph compiles only plain "
-        "strided ones. Use a dense tensor.",
-        node.label()));
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || !tensor.has_storage()) {
+    throw CompileError(
+        fmt::format("{} has a sparse or nested tensor, and stepgraph compiles only strided ones. "
+                    "Use a dense tensor.",
+                    node.label()));
   }
   const int* known = buffers_.find(tensor.storage());
   const int id = known != nullptr ? *known : add_buffer(tensor.storage(), Buffer::Role::outside);
@@ -276,6 +278,12 @@ void Recorder::check_written(const View& view, const at::Tensor& tensor, const N
 
 Argument Recorder::convert_tensor(const at::Tensor& tensor, bool written, const Node& node) {
   if (!tensor.defined()) return {UndefinedTensor()};
+  if (is_lazy(tensor)) {
+    throw CompileError(fmt::format(
+        "{} writes a lazily conjugated, negated or zero tensor, or takes one in a list. Clone that "
+        "tensor first.",
+        node.label()));
+  }
   if (on_device(tensor)) {
     View view = view_of(tensor, node);
     view.written = written;

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "stepgraph/graphs/record/lazy_tensors.h"
 #include "stepgraph/graphs/torch/bridge.h"
 
 namespace stepgraph {
@@ -63,6 +64,7 @@ void StandIns::replace_uploads(Call& call, size_t index) {
 }
 
 bool StandIns::before(Call& call) {
+  if (resolve_lazy_tensors(call)) return true;
   const std::string& name = call.schema().name();
   if (device_.is_cpu()) {
     const at::Tensor constant =
