@@ -64,8 +64,8 @@ class EmulatedLoops::State {
         "-fsanitize=alignment,bounds -fno-sanitize-recover -include '{0}' '{1}' -o '{1}.so'",
         repository_file("tests/graphs/ops/emulator/cuda.cuh").string(), name);
     // NOLINTNEXTLINE(bugprone-command-processor): it holds only paths of the test's own
-    void* library =
-        std::system(command.c_str()) == 0 ? dlopen((name + ".so").c_str(), RTLD_NOW) : nullptr;
+    const bool built = std::system(command.c_str()) == 0;
+    void* library = built ? dlopen((name + ".so").c_str(), RTLD_NOW) : nullptr;
     if (library == nullptr) throw Error("The host cannot build this kernel:\n" + text);
     return {static_cast<emulated::Machine*>(dlsym(library, "machine")),
             reinterpret_cast<void (*)(const void*)>(dlsym(library, "body"))};
