@@ -14,13 +14,26 @@ at::ScalarType indexable(at::ScalarType type) {
   return type == at::kUInt64 ? at::kLong : type;
 }
 
+// Part by part, since the host may have no room for the whole beside its mapped files.
+at::Tensor join_on(c10::Device device, const Column& column) {
+  if (column.size() == 1) return column[0].to(device);
+  std::vector<int64_t> sizes = column[0].sizes().vec();
+  sizes[0] = 0;
+  for (const at::Tensor& part : column) sizes[0] += part.size(0);
+  at::Tensor whole = at::empty(sizes, column[0].options().device(device));
+  int64_t next = 0;
+  for (const at::Tensor& part : column) {
+    whole.narrow(0, next, part.size(0)).copy_(part);
+    next += part.size(0);
+  }
+  return whole;
+}
+
 }  // namespace
 
-std::vector<at::Tensor> Dataset::stored(Split split) const {
+std::vector<at::Tensor> Dataset::stored(Split split, c10::Device device) const {
   std::vector<at::Tensor> joined;
-  for (const Column& column : columns(split)) {
-    joined.push_back(column.size() == 1 ? column[0] : at::cat(column));
-  }
+  for (const Column& column : columns(split)) joined.push_back(join_on(device, column));
   return joined;
 }
 

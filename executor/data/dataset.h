@@ -37,8 +37,8 @@ class Dataset {
   /// The fields of the layout, from what some rows took of each column.
   virtual std::vector<at::Tensor> convert(std::vector<at::Tensor> taken) const = 0;
 
-  /// Each column in one piece, for a feed to copy to its device.
-  std::vector<at::Tensor> stored(Split split) const;
+  /// Each column in one piece.
+  std::vector<at::Tensor> stored(Split split, c10::Device device = c10::kCPU) const;
   /// The rows at `starts`: a new tensor for each field, on the device of `stored`.
   std::vector<at::Tensor> gather(const std::vector<at::Tensor>& stored,
                                  const at::Tensor& starts) const;

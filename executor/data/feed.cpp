@@ -63,9 +63,7 @@ struct Feed::State {
       return;
     }
     if (stays_on_device(host.bytes(), options)) {
-      for (const at::Tensor& column : dataset->stored(options.split)) {
-        stored.push_back(column.to(options.device));
-      }
+      stored = dataset->stored(options.split, options.device);
     }
     const int64_t most =
         options.split == Split::train ? max_chunk_batches : order.batches_per_pass();
