@@ -20,8 +20,7 @@ Membership Membership::from_environment() {
           .size = environment.world_size,
           .host = environment.master_address,
           .port = environment.master_port.value_or(0),
-          .store_is_hosted = environment.agent_store,
-          .generation = environment.restart_count};
+          .store_is_hosted = environment.agent_store};
 }
 
 void Membership::validate() const {

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "stepgraph/collectives/rendezvous/epoch.h"
 #include "stepgraph/collectives/rendezvous/peers.h"
 #include "stepgraph/collectives/rendezvous/store.h"
 #include "stepgraph/collectives/watchdog/waiting.h"
@@ -40,7 +41,7 @@ bool hosts_store(const Membership& membership) {
 
 }  // namespace
 
-// Keys, under `stepgraph/<generation>/<communicator>/` or a sub-group's own key:
+// Keys, under `stepgraph/<epoch>/` or a sub-group's own key:
 //
 //   <round>/<rank>          the number of pieces and the purpose; written after the pieces
 //   <round>/<rank>/<piece>  the value
@@ -50,15 +51,13 @@ bool hosts_store(const Membership& membership) {
 //   left/<rank>             the rank's last word
 class Rendezvous::Connection {
  public:
-  Connection(const Membership& membership, milliseconds timeout)
+  Connection(const Membership& membership, Clock::time_point start, milliseconds timeout)
       : membership_(membership),
         timeout_(timeout),
         store_(Store::connect(membership.host, membership.port, timeout)) {
     prefix_ = membership.key;
     if (!prefix_.empty()) return;
-    const std::string run = fmt::format("stepgraph/{}/", membership.generation);
-    const int64_t number = store_.add(fmt::format("{}joined/{}", run, membership.rank), 1);
-    prefix_ = fmt::format("{}{}/", run, number);
+    prefix_ = fmt::format("stepgraph/{}/", agree_on_epoch(store_, membership, start, timeout));
   }
 
   const std::string& prefix() const { return prefix_; }
@@ -221,7 +220,9 @@ Rendezvous::Rendezvous(const Membership& membership, milliseconds timeout)
   if (membership.size == 1) return;
   if (hosts_store(membership)) host_store_once(membership);
   const auto connection = std::make_shared<std::shared_ptr<Connection>>();
-  run_bounded(timeout, [=] { *connection = std::make_shared<Connection>(membership, timeout); });
+  const Clock::time_point start = Clock::now();
+  run_bounded(timeout,
+              [=] { *connection = std::make_shared<Connection>(membership, start, timeout); });
   connection_ = *connection;
   prefix_ = connection_->prefix();
 }

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+#include "stepgraph/collectives/membership.h"
+#include "stepgraph/collectives/rendezvous/store.h"
+#include "stepgraph/collectives/watchdog/waiting.h"
+
+namespace stepgraph {
+
+/// A number that all ranks of one communicator get, and no other in this store has had, whatever
+/// dead ranks left there. Throws CollectiveError that names who is missing `timeout` after `start`.
+int64_t agree_on_epoch(const Store& store, const Membership& membership, Clock::time_point start,
+                       std::chrono::milliseconds timeout);
+
+}  // namespace stepgraph
