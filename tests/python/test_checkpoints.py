@@ -74,10 +74,23 @@ def test_a_new_run_never_overwrites_an_old_one(tmp_path):
     run(*train)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     assert "--resume" in run(*train, code=2)["error"]
-    restarted = os.environ | {"TORCHELASTIC_RESTART_COUNT": "1"}
+    restarted = os.environ | {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "1"}
     run(*train, code=2, env=restarted, before=["timeout", "100"])  # by another launcher
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     assert run(*train, "--resume")["steps"] == 3
+
+
+def test_only_a_restart_by_the_same_agent_resumes_without_the_flag(tmp_path):
+    def under(run_id):
+        return os.environ | {"TORCHELASTIC_RUN_ID": run_id, "TORCHELASTIC_RESTART_COUNT": "0"}
+
+    train = ["train", step_file(tmp_path), "--steps=3", "--out"]
+    run(*train, tmp_path / "out", env=under("a"))
+    assert run(*train, tmp_path / "out", env=under("a"))["resumed_from"] == 3
+    run(*train, tmp_path / "out", env=under("b"), code=2)
+    twice = ["sh", "-c", '"$@" > /dev/null && "$@"; exit $?', "script"]
+    answer = run(*train, tmp_path / "other", env=under("a"), before=twice, code=2)
+    assert "--resume" in answer["error"]
 
 
 def flip(path, place):

@@ -125,6 +125,29 @@ def test_torchruns_restart_ends_in_the_unbroken_runs_weights(tmp_path, device):
     ]
 
 
+def test_a_restart_on_two_nodes_resumes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    out = tmp_path / "out"
+    train = ["train", step_file(tmp_path), "--out", out, "--steps=300", "--set=checkpoints=5"]
+    train += ["--set=collectives.timeout_s=10"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--no-python"]
+    torchrun += ["--local-addr=127.0.0.1"]
+    agents = [start(*train, before=[*torchrun, f"--rdzv-conf=is_host={host}"]) for host in (1, 0)]
+    try:
+        wait_until(lambda: newest_step(out) >= 5, agents[0])
+        # Only the agent of the rank that dies counts a restart.
+        for rank in [pid for agent in agents for pid in children_of(agent)]:
+            if b"RANK=1" in Path(f"/proc/{rank}/environ").read_bytes().split(b"\0"):
+                os.kill(rank, signal.SIGKILL)
+        assert "Resuming after step" in "".join(finish(agent)[0] for agent in agents)
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert newest_step(out) == 300
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_lost_terminal_saves_too(tmp_path, ranks):
     out = tmp_path / "out"

@@ -17,7 +17,8 @@ namespace fs = std::filesystem;
 constexpr const char* lock_name = ".lock";
 constexpr const char* launcher_name = ".launcher";
 
-// The parent's id and the time at which it started, since containers repeat the ids.
+// The parent's id and the time at which it started, since containers repeat the ids. Then
+// torchrun's name for the run.
 std::string launcher() {
   constexpr int start_field = 20;  // after the name
   std::string status;
@@ -25,13 +26,26 @@ std::string launcher() {
   std::istringstream fields(status.substr(status.rfind(')') + 1));
   std::string start;
   for (int field = 0; field < start_field; ++field) fields >> start;
-  return fmt::format("{} {}", getppid(), start);
+  return fmt::format("{} {} {}", getppid(), start, Environment::read().run_id);
+}
+
+// The agent gives its ranks the run's id. A parent that has it too is a script under torchrun, and
+// a second command of that script is no restart.
+bool parent_is_agent() {
+  const std::string run_id = Environment::read().run_id;
+  std::ifstream variables(fmt::format("/proc/{}/environ", getppid()));
+  if (run_id.empty() || !variables) return false;
+  for (std::string variable; std::getline(variables, variable, '\0');) {
+    if (variable == "TORCHELASTIC_RUN_ID=" + run_id) return false;
+  }
+  return true;
 }
 
 // torchrun's agent stays the parent of the ranks that it starts again. So a restart can tell its
-// own first attempt from an old run that the first attempt was refused.
+// own first attempt from an old run that the first attempt was refused. Its count of restarts
+// is no help, since that stays 0 where the rank that failed was another agent's.
 bool is_own_restart(const fs::path& path) {
-  return Environment::read().restart_count > 0 && fs::exists(path / launcher_name) &&
+  return parent_is_agent() && fs::exists(path / launcher_name) &&
          MappedFile(path / launcher_name).bytes() == launcher();
 }
 
