@@ -59,6 +59,21 @@ def test_a_save_that_finds_no_room_ends_the_run_and_harms_nothing(tmp_path):
     assert run(*train, "--steps=11")["resumed_from"] == 10
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_validation_keeps_the_checkpoint_that_was_due(tmp_path, device, ranks):
+    (tmp_path / "rows.csv").write_text("x,y\n" + "1,2\n" * 8 + "1,1e30\n" * 2)
+    text = """
+    data: {file: rows.csv, target: y, batch: 2, validation: 0.2}
+    model: [linear: 1]
+    loss: mse
+    optimizer: {type: adamw, lr: 1e-2}
+    """
+    train = ["train", step_file(tmp_path, text), "--steps=5", f"--ranks={ranks}"]
+    said = finish(start(*train, "--out", tmp_path / "out", device=device), 1)[1]
+    assert "validation loss is infinite at step 5" in said
+    assert checkpoints(tmp_path / "out") == ["step-00000005"]
+
+
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
 def test_a_signal_saves_at_the_end_of_a_step(tmp_path, device, number, ranks):
     out, file = tmp_path / "out", step_file(tmp_path)

@@ -72,8 +72,17 @@ class Trainer {
       const int64_t to_validate = next_multiple(job_.steps(), validate_every, steps_);
       const int64_t to_save = next_multiple(job_.steps(), save_every, steps_);
       const Wish wish = train_until(std::min(to_validate, to_save));
-      const bool is_best = job_.steps() >= to_validate && validate();
-      if (record_ != nullptr && (is_best || wish != go_on || job_.steps() >= to_save)) {
+      const bool is_due = record_ != nullptr && (wish != go_on || job_.steps() >= to_save);
+      bool is_best = false;
+      try {
+        is_best = job_.steps() >= to_validate && validate();
+      } catch (const CollectiveError&) {
+        throw;
+      } catch (const std::exception&) {
+        if (is_due) save_before_failing();
+        throw;
+      }
+      if (is_due || (is_best && record_ != nullptr)) {
         executor_.synchronize();
         record_->save(outcome_.scores);
       }
@@ -83,6 +92,31 @@ class Trainer {
   }
 
  private:
+  // The validation's error is the one to report, so those on the way are only noted.
+  void save_before_failing() {
+    const auto attempt = [&](const auto& action) {
+      try {
+        action();
+      } catch (const std::exception& error) {
+        console_.note(error.what());
+      }
+    };
+    attempt([&] {
+      if (!all_ranks_say("the validation failed")) return;
+      executor_.synchronize();
+      record_->save(outcome_.scores);
+      attempt([&] { record_->finish(); });
+      all_ranks_say("the save has ended");  // a launcher kills all soon after one has failed
+    });
+  }
+
+  // Through the store, where a rank that took another path costs an error or the timeout. A
+  // collective of the save could pair up with one of that rank's.
+  bool all_ranks_say(const std::string& word) const {
+    return !job_.communicator() ||
+           std::ranges::count(job_.communicator()->exchange(word), word) == job_.ranks();
+  }
+
   Wish train_until(int64_t end) {
     const Stopwatch watch;
     Wish wish = go_on;
