@@ -26,6 +26,24 @@ std::string layers_checksum(const StepFile& file) {
   return fmt::format("{:08x}", checksum_of(file.model));
 }
 
+std::string held_out_checksum(const Job& job) {
+  constexpr int64_t piece_elements = int64_t{1} << 20;
+  const Dataset& dataset = job.dataset();
+  uint32_t sum = crc32c(fmt::format("{} {} {}", dataset.rows(Split::validation), dataset.span(),
+                                    job.file().data.scale));
+  for (const Column& column : dataset.columns(Split::validation)) {
+    for (const at::Tensor& part : column) {
+      if (part.numel() == 0) continue;
+      const int64_t rows = std::max<int64_t>(1, piece_elements / (part.numel() / part.size(0)));
+      for (const at::Tensor& piece : part.split(rows)) {
+        const at::Tensor dense = piece.contiguous();
+        sum = crc32c({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}, sum);
+      }
+    }
+  }
+  return fmt::format("{:08x}", sum);
+}
+
 std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& optimizer) {
   std::map<const c10::TensorImpl*, std::string> names;
   for (const auto& [name, tensor] : job.model().named_parameters())
@@ -54,7 +72,7 @@ std::map<std::string, std::string> settings_of(const Job& job) {
       {model_setting, layers_checksum(file)},
       {scale_setting, fmt::to_string(file.data.scale)},
       {"data.shuffle", fmt::to_string(file.data.shuffle)},
-      {"held-out rows", std::to_string(job.dataset().rows(Split::validation))},
+      {held_out_count_setting, std::to_string(job.dataset().rows(Split::validation))},
       {"training rows", std::to_string(job.dataset().rows(Split::train))},
       {"rows in a step", std::to_string(file.data.batch * job.ranks() * file.train.accumulate)}};
   if (!file.optimizer) return settings;

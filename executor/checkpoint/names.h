@@ -23,4 +23,10 @@ inline constexpr const char* model_setting = "the layers' checksum";
 /// Of all in the layers that changes what they compute from given weights.
 std::string layers_checksum(const StepFile& file);
 
+inline constexpr const char* held_out_count_setting = "held-out rows";
+/// Only in the checkpoints of `train`, which have a best validation loss.
+inline constexpr const char* held_out_setting = "the held-out rows' checksum";
+/// It reads them all, a few MiB at a time.
+std::string held_out_checksum(const Job& job);
+
 }  // namespace stepgraph::checkpoint

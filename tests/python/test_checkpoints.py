@@ -280,6 +280,29 @@ def test_a_best_checkpoint_that_is_gone_gives_way(tmp_path):
     assert (tmp_path / "checkpoints/best").readlink().name == "step-00000101"
 
 
+@pytest.mark.parametrize("change", ["values", "share"])
+def test_the_best_gives_way_when_other_rows_are_held_out(tmp_path, change):
+    text = """
+    data: {file: rows.csv, target: y, batch: 2, validation: 0.2}
+    model: [linear: 1]
+    loss: mse
+    optimizer: {type: sgd, lr: 0}
+    """
+    train = ["train", step_file(tmp_path, text), "--resume", "--out", tmp_path / "out"]
+    (tmp_path / "rows.csv").write_text("x,y\n" + "1,20\n" * 8 + "1,2\n" * 2)
+    run(*train, "--steps=1")
+    (tmp_path / "rows.csv").write_text("x,y\n" + "1,30\n" * 8 + "1,2\n" * 2)
+    assert run(*train, "--steps=2")["best_validation_step"] == 1
+    if change == "values":
+        (tmp_path / "rows.csv").write_text("x,y\n" + "1,30\n" * 10)
+    else:
+        train.append("--set=data.validation=0.5")
+    answer = run(*train, "--steps=3")
+    assert answer["best_validation_step"] == 3
+    assert "other held-out rows" in answer["said"]
+    assert (tmp_path / "out/checkpoints/best").readlink().name == "step-00000003"
+
+
 def test_columns_in_another_order_are_refused(tmp_path):
     file = step_file(tmp_path, "data: {file: rows.csv, batch: 1}\nmodel: [linear: 1]")
     (tmp_path / "rows.csv").write_text("a,b\n1,2\n")

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "stepgraph/executor/checkpoint/names.h"
 #include "stepgraph/executor/cli/commands.h"
 #include "stepgraph/executor/cli/progress.h"
 #include "stepgraph/executor/cli/train/trainer.h"
@@ -52,13 +53,38 @@ void resume(const Context& context, Job& job, const std::optional<checkpoint::Fo
   for (const std::string& note : notes) context.console.note(note);
 }
 
-// Without its checkpoint, the best so far would keep a worse one from being saved as the best.
-checkpoint::Scores scores_of(const Context& context, const checkpoint::Found& found) {
+// The first rank's, since all must agree on which validation is the best.
+std::string agreed_held_out(const Job& job) {
+  const std::string own = checkpoint::held_out_checksum(job);
+  return job.communicator() ? job.communicator()->exchange(own).front() : own;
+}
+
+// A checkpoint without the checksum still has the count.
+bool holds_out_other_rows(const Job& job, const std::string& held_out,
+                          const checkpoint::Manifest& manifest) {
+  const auto differs = [&](const char* name, const std::string& now) {
+    return manifest.settings.contains(name) && manifest.settings.at(name) != now;
+  };
+  return differs(checkpoint::held_out_setting, held_out) ||
+         differs(checkpoint::held_out_count_setting,
+                 std::to_string(job.dataset().rows(Split::validation)));
+}
+
+// Measured on other rows, or without its checkpoint, the best so far would keep a higher loss from
+// being saved as the best.
+checkpoint::Scores scores_of(const Context& context, const Job& job, const std::string& held_out,
+                             const checkpoint::Found& found) {
   const checkpoint::Scores& scores = found.manifest.scores;
+  if (!scores.best_validation_step) return scores;
+  if (holds_out_other_rows(job, held_out, found.manifest)) {
+    context.console.note(
+        fmt::format("The best validation loss, of step {}, was on other held-out rows. The next "
+                    "validation becomes the best.",
+                    *scores.best_validation_step));
+    return {scores.loss};
+  }
   const checkpoint::Shelf shelf(found.folder.parent_path());
-  if (!scores.best_validation_step ||
-      std::filesystem::exists(shelf.place_of(*scores.best_validation_step)))
-    return scores;
+  if (std::filesystem::exists(shelf.place_of(*scores.best_validation_step))) return scores;
   context.console.note(
       fmt::format("The best checkpoint, of step {}, is gone. The next validation becomes the best.",
                   *scores.best_validation_step));
@@ -161,12 +187,14 @@ int train_command(const Context& context) {
 
   const int64_t first_step = job->steps();
   std::optional<Record> record;
+  checkpoint::Scores scores;
   if (saves) {
+    const std::string held_out = agreed_held_out(*job);
+    if (found) scores = scores_of(context, *job, held_out, *found);
     describe_run(context, executor, page);
     record.emplace(*job, folder ? &*folder : nullptr, std::move(page),
-                   found ? std::optional(first_step) : std::nullopt);
+                   found ? std::optional(first_step) : std::nullopt, held_out);
   }
-  const checkpoint::Scores scores = found ? scores_of(context, *found) : checkpoint::Scores();
   const Outcome outcome = record ? train_on_record(executor, console, steps, scores, *record)
                                  : train(executor, console, steps, scores, nullptr);
 

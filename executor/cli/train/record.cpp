@@ -5,6 +5,8 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <unistd.h>
 
+#include "stepgraph/executor/checkpoint/names.h"
+
 namespace stepgraph::cli {
 namespace {
 
@@ -29,8 +31,12 @@ double gpu_mib(c10::Device gpu) {
 }  // namespace
 
 Record::Record(Job& job, const RunFolder* folder, report::Page page,
-               std::optional<int64_t> saved_step)
-    : job_(job), folder_(folder), page_(std::move(page)), saved_step_(saved_step) {
+               std::optional<int64_t> saved_step, std::string held_out)
+    : job_(job),
+      folder_(folder),
+      page_(std::move(page)),
+      saved_step_(saved_step),
+      held_out_(std::move(held_out)) {
   if (folder_ == nullptr) return;
   metrics_.emplace(folder_->path(), saved_step.value_or(-1));
   write_atomically(folder_->path() / RunFolder::trace_name, to_trace(page_.timeline));
@@ -76,6 +82,7 @@ void Record::save(const checkpoint::Scores& scores) {
   if (!snapshot) return;
   metrics_->flush();
   snapshot->manifest.scores = scores;
+  snapshot->manifest.settings[checkpoint::held_out_setting] = held_out_;
   saving_ = std::async(std::launch::async, [tidy, place = folder_->shelf().place_of(job_.steps()),
                                             taken = std::move(*snapshot)]() mutable {
     checkpoint::write(std::move(taken), place);

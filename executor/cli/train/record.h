@@ -14,8 +14,10 @@ namespace stepgraph::cli {
 /// What a run with `--out` keeps. Every rank has one, and only the first one's has a folder.
 class Record {
  public:
-  /// `saved_step` is that of the checkpoint that the job was restored from.
-  Record(Job& job, const RunFolder* folder, report::Page page, std::optional<int64_t> saved_step);
+  /// `saved_step` is that of the checkpoint that the job was restored from. `held_out` is the
+  /// checksum of the rows that the scores are measured on.
+  Record(Job& job, const RunFolder* folder, report::Page page, std::optional<int64_t> saved_step,
+         std::string held_out);
 
   void log(report::Scalars scalars);
   void add_step_time(double seconds) { page_.step_us.add(1e6 * seconds); }
@@ -40,6 +42,7 @@ class Record {
   report::Page page_;
   std::optional<report::MetricsLog> metrics_;
   std::optional<int64_t> saved_step_;
+  std::string held_out_;
   Stopwatch since_save_;
   Stopwatch since_page_;
   Stopwatch since_flush_;
