@@ -26,6 +26,13 @@ HostScalar host_scalar(const at::Tensor& tensor) {
   return scalar;
 }
 
+[[noreturn]] void refuse_complex_number(const Node& node) {
+  throw CompileError(
+      fmt::format("{} takes a complex number, which stepgraph cannot record. Make it a tensor "
+                  "on the step's device before compiling.",
+                  node.label()));
+}
+
 bool is_a_norm(const Program& program, int buffer) {
   return std::ranges::any_of(program.nodes, [&](const Node& node) {
     return (node.op.starts_with("aten::norm.") || node.op == "aten::linalg_vector_norm") &&
@@ -293,10 +300,11 @@ Argument Recorder::convert_tensor(const at::Tensor& tensor, bool written, const 
     view.written = written || first_use;
     return {std::move(view)};
   }
-  if (!tensor.is_cpu() || tensor.dim() != 0 || tensor.is_complex() || written) {
+  if (!tensor.is_cpu() || tensor.dim() != 0 || written) {
     throw CompileError(fmt::format("{} mixes tensors on {} and {}. Keep the step on one device.",
                                    node.label(), tensor.device().str(), device_.str()));
   }
+  if (tensor.is_complex()) refuse_complex_number(node);
   if (unused_host_results_.find(tensor.storage()) != nullptr) {
     return {HostScalar{.dtype = to_dtype(tensor.scalar_type())}};
   }
@@ -311,6 +319,7 @@ Argument Recorder::convert(const c10::IValue& value, bool written, const Node& n
   if (value.isBool()) return {value.toBool()};
   if (value.isInt()) return {value.toInt()};
   if (value.isDouble()) return {value.toDouble()};
+  if (value.isComplexDouble()) refuse_complex_number(node);
   if (value.isString()) return {value.toStringRef()};
   if (value.isDevice() && value.toDevice().type() == device_.type()) return {StepDevice()};
   if (value.isList()) {

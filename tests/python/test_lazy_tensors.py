@@ -90,3 +90,10 @@ def test_a_product_into_a_flagged_tensor_is_refused(device):
     x = torch.eye(2, dtype=torch.cfloat, device=device)
     with pytest.raises(stepgraph.CompileError, match=r"addmm_.* writes a lazily conjugated"):
         stepgraph.compile(lambda x: x.clone().conj().addmm_(x, x), (x,))
+
+
+@pytest.mark.parametrize("step", [lambda x: x * 1j, lambda x: x.add(x, alpha=1j)])
+def test_a_complex_number_is_refused_as_such(device, step):
+    x = torch.ones(2, dtype=torch.cfloat, device=device)
+    with pytest.raises(stepgraph.CompileError, match="takes a complex number"):
+        stepgraph.compile(step, (x,))
