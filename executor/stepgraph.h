@@ -11,6 +11,7 @@
 #include "stepgraph/executor/optim/gradient_guard.h"
 #include "stepgraph/executor/optim/schedule.h"
 #include "stepgraph/executor/optim/update.h"
+#include "stepgraph/executor/profile.h"
 #include "stepgraph/graphs/record/as_is.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/scope.h"

@@ -7,6 +7,7 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/job/job.h"
 #include "stepgraph/executor/optim/adopted.h"
+#include "stepgraph/executor/profile.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/record/as_is.h"
 #include "stepgraph/graphs/record/call.h"
@@ -233,6 +234,10 @@ void bind_executor(py::module_& module) {
       .def("trace",
            [](Executor& self, size_t variant) {
              return released([&] { return to_trace(self.timeline(variant)); });
+           })
+      .def("profile",
+           [](Executor& self, size_t variant) {
+             return released([&] { return to_text(profile(self, variant)); });
            })
       .def("explain", &Executor::explain, no_gil)
       .def(

@@ -119,6 +119,10 @@ class Executor(ABC):
         """Waits, and returns its last replay as JSON for Perfetto. It needs `timeline=True`."""
         return self._handle.trace(variant)
 
+    def profile(self, variant: int = 0) -> str:
+        """Likewise, as a table of its calls beside the device's limits, the largest gap first."""
+        return self._handle.profile(variant)
+
     @property
     def captures(self) -> int:
         """How many graphs it has: one for each variant."""

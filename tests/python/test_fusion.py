@@ -48,3 +48,21 @@ def test_batch_norm_keeps_its_digits_beside_an_outlier(device, quarters):
     x[16 * quarters, :, 16 * quarters, 16 * quarters] = 30
     exact = step(x.double())
     assert (stepgraph.compile(step, x)(x) - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_a_profile_has_each_call_with_its_bytes_and_operations(device):
+    weight = torch.ones(500, 500, device=device)
+
+    def step(x):
+        with stepgraph.scope("layer"):
+            return (x @ weight).sin() * 2
+
+    with pytest.raises(stepgraph.Error, match="option `timeline`"):
+        stepgraph.compile(step, weight[:2]).profile()
+    executor = stepgraph.compile(step, weight.clone(), timeline=True, topology="serial")
+    executor()
+    rows = [line.split(maxsplit=6) for line in executor.profile().splitlines()[2:-1]]
+    assert {row[6]: row[4:6] for row in rows} == {
+        "mm in layer": ["3.00", "0.25"],
+        "sin+mul in layer": ["2.00", "0.00"],
+    }
