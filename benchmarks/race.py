@@ -19,7 +19,7 @@ import torch
 
 import stepfile
 from library_models import LIBRARY_MODELS
-from timing import Figures, Step, time_step, warm_up
+from timing import Entrant, Figures, Step, time_step
 from torch_peers import TORCH_PEERS
 from workloads import WORKLOADS
 
@@ -36,14 +36,14 @@ Results = dict[str, dict[str, Figures]]
 """By workload, then by contender."""
 
 
-def build_step(peer: str, workload: str) -> Step:
+def set_up(peer: str, workload: str) -> Callable[[], Step]:
     if peer == "jax":
         import jax_peer
 
-        return jax_peer.build(workload, WORKLOADS[workload])
+        return partial(jax_peer.build, workload, WORKLOADS[workload])
     if peer == BEST:
         peer = "autotune+graph" if workload in WORKLOADS else "compile+graph"
-    return TORCH_PEERS[peer].build((WORKLOADS | LIBRARY_MODELS)[workload])
+    return TORCH_PEERS[peer].set_up((WORKLOADS | LIBRARY_MODELS)[workload])
 
 
 def entrants(workload: str, contenders: list[str]) -> list[str]:
@@ -51,23 +51,29 @@ def entrants(workload: str, contenders: list[str]) -> list[str]:
     return [name for name in contenders if runs.get(name, True)]
 
 
+@contextmanager
+def reporting_failure(workload: str, peer: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        print(f"{workload}, {peer} failed:\n{traceback.format_exc(-4)}", file=sys.stderr)
+
+
 def run_peers(workload: str, peers: list[str], pipe: Connection) -> None:
     """A peer process: warms up, says so, waits for its turn, and sends its figures."""
-    warm = {}
-
-    def prepare(peer: str) -> None:
-        try:
-            warm[peer] = warm_up(partial(build_step, peer, workload))
-        except Exception:
-            print(f"{workload}, {peer} failed:\n{traceback.format_exc(-4)}", file=sys.stderr)
-
+    warm, waiting = {}, {}
     for peer in peers:
-        if peer != WARMS_UP_ALONE:
-            prepare(peer)
+        with reporting_failure(workload, peer):
+            entrant = Entrant(partial(set_up, peer, workload))
+            if peer == WARMS_UP_ALONE:
+                waiting[peer] = entrant
+            else:
+                warm[peer] = entrant.warm_up()
     pipe.send("warm")
     pipe.recv()
-    if WARMS_UP_ALONE in peers:
-        prepare(WARMS_UP_ALONE)
+    for peer, entrant in waiting.items():
+        with reporting_failure(workload, peer):
+            warm[peer] = entrant.warm_up()
     pipe.send({peer: time_step(step) | costs for peer, (step, costs) in warm.items()})
     with suppress(EOFError):
         pipe.recv()  # leaving the GPU would disturb the next one's turn

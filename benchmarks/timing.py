@@ -55,9 +55,17 @@ def reserved_mib() -> float:
     return torch.cuda.memory_reserved() / 2**20
 
 
-def warm_up(build: Callable[[], Step]) -> tuple[Step, Figures]:
-    """Builds a step and runs it five times. The figures are the time and memory that this took."""
-    before, start = reserved_mib(), time.perf_counter()
-    step = build()
-    seconds_per_step(step, 5)
-    return step, {"startup_s": time.perf_counter() - start, "held_mib": reserved_mib() - before}
+class Entrant:
+    """A contender on one workload. Its model is made at once, and its step by `warm_up`."""
+
+    def __init__(self, set_up: Callable[[], Callable[[], Step]]) -> None:
+        self._before = reserved_mib()
+        self._compile = set_up()
+
+    def warm_up(self) -> tuple[Step, Figures]:
+        """Compiles the step and runs it five times. The memory includes the model's."""
+        start = time.perf_counter()
+        step = self._compile()
+        seconds_per_step(step, 5)
+        seconds = time.perf_counter() - start
+        return step, {"startup_s": seconds, "held_mib": reserved_mib() - self._before}

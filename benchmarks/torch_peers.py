@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,20 @@ import stepgraph
 from workloads import Workload
 
 TorchStep = Callable[[], Tensor]
+
+
+@cache
+def compile_candidates_on_threads() -> None:
+    """Shortens `max-autotune`'s compiling by minutes, and leaves its candidates as they are.
+
+    In torch 2.11, timing a candidate that a worker process has compiled takes about a second.
+    """
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    without_workers = mock.patch.object(AsyncCompile, "use_process_pool", lambda *_: False)
+    on_threads = without_workers(AlgorithmSelectorCache.make_precompile_fn)
+    mock.patch.object(AlgorithmSelectorCache, "make_precompile_fn", on_threads).start()
 
 
 @dataclass(frozen=True)
@@ -23,10 +38,13 @@ class TorchPeer:
     stepgraph: bool = False
     """Whether the step is handed to `stepgraph.compile`."""
 
-    def build(self, workload: Workload, device: str = "cuda") -> TorchStep:
+    def set_up(self, workload: Workload, device: str = "cuda") -> Callable[[], TorchStep]:
+        """Makes the model, the optimizer and the batch. Calling the result compiles the step."""
         torch.manual_seed(0)
         torch.set_float32_matmul_precision("high")
         torch.backends.cudnn.benchmark = True
+        if self.compile_mode:
+            compile_candidates_on_threads()
         model = workload.model().to(device)
         update, optimizer = self.make_update(workload, list(model.parameters()))
         forward = torch.compile(model, mode=self.compile_mode) if self.compile_mode else model
@@ -41,8 +59,9 @@ class TorchPeer:
             return loss.detach()
 
         if self.stepgraph:
-            return partial(stepgraph.compile(step, batch, optimizers=[optimizer]), *batch)
-        return CapturedStep(partial(step, *batch)) if self.capture else partial(step, *batch)
+            return lambda: partial(stepgraph.compile(step, batch, optimizers=[optimizer]), *batch)
+        bound = partial(step, *batch)
+        return lambda: CapturedStep(bound) if self.capture else bound
 
     def make_update(
         self, workload: Workload, weights: list[nn.Parameter]
