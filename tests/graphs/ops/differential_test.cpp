@@ -68,7 +68,7 @@ TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
   }
   const c10::Device device = place == "gpu" ? c10::Device(c10::kCUDA, 0) : c10::kCPU;
   for (int seed = part * programs_each; seed < (part + 1) * programs_each; ++seed) {
-    compare(seed, device, device.is_cuda() ? most_on_a_gpu : 100'000);
+    compare(seed, device, device.is_cuda() ? most_on_a_gpu : test::RandomProgram::most_on_a_cpu);
   }
 }
 

@@ -11,7 +11,9 @@ namespace stepgraph::test {
 /// A random chain of the calls that become loops and matrix products, with its backward pass.
 class RandomProgram {
  public:
-  RandomProgram(uint64_t seed, c10::Device device, int64_t most_elements = 100'000);
+  static constexpr int64_t most_on_a_cpu = 100'000;
+
+  RandomProgram(uint64_t seed, c10::Device device, int64_t most_elements = most_on_a_cpu);
 
   /// Some of its values, and then its gradients. `exact` computes it in float64 throughout.
   std::vector<at::Tensor> run(bool exact = false) const;
