@@ -20,7 +20,8 @@ Membership Membership::from_environment() {
           .size = environment.world_size,
           .host = environment.master_address,
           .port = environment.master_port.value_or(0),
-          .store_is_hosted = environment.agent_store};
+          .store_is_hosted = environment.agent_store,
+          .agrees_on_epoch = environment.agent_store};
 }
 
 void Membership::validate() const {

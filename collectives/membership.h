@@ -18,6 +18,10 @@ struct Membership {
   std::string key;               ///< tells it from other groups in the store
   std::vector<int> world_ranks;  ///< its ranks' numbers among all, which messages use
 
+  /// In place of `generation`, the ranks tell restarts apart through the store. Making a
+  /// communicator then waits for all of them.
+  bool agrees_on_epoch = false;
+
   int world_rank(int member) const { return world_ranks.empty() ? member : world_ranks[member]; }
 
   /// What torchrun or launch_ranks set. Throws InputError if that is incomplete.

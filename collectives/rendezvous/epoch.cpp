@@ -1,8 +1,9 @@
 // A launcher's store outlives restarts, and no count that a rank has by itself tells them apart:
 // torchrun's agents each keep their own, and a rank may die before it joins. So each rank draws a
-// number that is new to the store, and believes only what is addressed to that number.
+// number that is new to the store, and believes only what is addressed to that number. The keys are
+// under `stepgraph/epochs/`.
 //
-//   Key under `stepgraph/`   Written by   Holds
+//   Key                      Written by   Holds
 //   numbers                  all          the last number drawn; rank 0's becomes the epoch
 //   asks/<rank>              that rank    its number, which may be a dead rank's
 //   offers/<number>          rank 0       the epoch; a newer rank 0 replaces it
@@ -23,19 +24,19 @@ namespace stepgraph {
 namespace {
 
 std::string ask_key(int rank) {
-  return fmt::format("stepgraph/asks/{}", rank);
+  return fmt::format("stepgraph/epochs/asks/{}", rank);
 }
 
 std::string offer_key(int64_t number) {
-  return fmt::format("stepgraph/offers/{}", number);
+  return fmt::format("stepgraph/epochs/offers/{}", number);
 }
 
 std::string accept_key(int64_t epoch, int rank) {
-  return fmt::format("stepgraph/{}/accepts/{}", epoch, rank);
+  return fmt::format("stepgraph/epochs/{}/accepts/{}", epoch, rank);
 }
 
 std::string agreed_key(int64_t epoch) {
-  return fmt::format("stepgraph/{}/agreed", epoch);
+  return fmt::format("stepgraph/epochs/{}/agreed", epoch);
 }
 
 // 0 if there is none yet, for which `get` would wait.
@@ -105,7 +106,7 @@ Meeting follow(const Store& store, const Membership& membership, int64_t number,
 
 int64_t agree_on_epoch(const Store& store, const Membership& membership, Clock::time_point start,
                        std::chrono::milliseconds timeout) {
-  const int64_t number = store.add("stepgraph/numbers", 1);
+  const int64_t number = store.add("stepgraph/epochs/numbers", 1);
   const auto [epoch, missing] = membership.rank == 0
                                     ? lead(store, membership.size, number, start + timeout)
                                     : follow(store, membership, number, start + timeout);

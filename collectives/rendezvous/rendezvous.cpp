@@ -41,7 +41,8 @@ bool hosts_store(const Membership& membership) {
 
 }  // namespace
 
-// Keys, under `stepgraph/<epoch>/` or a sub-group's own key:
+// Keys, under `stepgraph/<generation>/<communicator>/`, `stepgraph/epochs/<epoch>/` or a
+// sub-group's own key:
 //
 //   <round>/<rank>          the number of pieces and the purpose; written after the pieces
 //   <round>/<rank>/<piece>  the value
@@ -57,7 +58,14 @@ class Rendezvous::Connection {
         store_(Store::connect(membership.host, membership.port, timeout)) {
     prefix_ = membership.key;
     if (!prefix_.empty()) return;
-    prefix_ = fmt::format("stepgraph/{}/", agree_on_epoch(store_, membership, start, timeout));
+    if (membership.agrees_on_epoch) {
+      prefix_ =
+          fmt::format("stepgraph/epochs/{}/", agree_on_epoch(store_, membership, start, timeout));
+      return;
+    }
+    const std::string run = fmt::format("stepgraph/{}/", membership.generation);
+    const int64_t number = store_.add(fmt::format("{}joined/{}", run, membership.rank), 1);
+    prefix_ = fmt::format("{}{}/", run, number);
   }
 
   const std::string& prefix() const { return prefix_; }

@@ -32,8 +32,18 @@ int unused_port() {
 
 class RendezvousTest : public testing::Test {
  protected:
-  Membership member(int rank, int size) const {
-    return {.rank = rank, .size = size, .port = store.port(), .store_is_hosted = true};
+  Membership member(int rank, int size, int generation = 0) const {
+    return {.rank = rank,
+            .size = size,
+            .port = store.port(),
+            .store_is_hosted = true,
+            .generation = generation};
+  }
+
+  Membership launched(int rank, int size) const {
+    Membership membership = member(rank, size);
+    membership.agrees_on_epoch = true;
+    return membership;
   }
 
   Store store = Store::host("127.0.0.1", 0);
@@ -47,33 +57,30 @@ TEST_F(RendezvousTest, GathersValuesOfAnyLengthAndErasesTheirKeys) {
     EXPECT_TRUE(rendezvous.gather("first", values[rank]) == values);
     EXPECT_THAT(rendezvous.gather("second", std::to_string(rank)), ElementsAre("0", "1", "2"));
   });
-  EXPECT_EQ(store.key_count(), 2);  // the last number drawn, and that the epoch is agreed
+  EXPECT_EQ(store.key_count(), 3);  // each rank's count of communicators
 }
 
 TEST_F(RendezvousTest, NamesTheRanksThatNeverCame) {
-  on_threads(3, [&](int rank) {
-    Rendezvous rendezvous(member(rank, 3), 1s);
-    if (rank != 1) return;
-    EXPECT_THAT([&] { rendezvous.gather("exchange", ""); },
-                throws<CollectiveError>("1 s in exchange", "ranks 0, 2 never came"));
-  });
+  Rendezvous rendezvous(member(1, 3), 200ms);
+  EXPECT_THAT([&] { rendezvous.gather("set-up", ""); },
+              throws<CollectiveError>("0.2 s in set-up", "ranks 0, 2 never came"));
 }
 
 TEST_F(RendezvousTest, NamesTheRanksThatNeverJoined) {
   on_threads(2, [&](int rank) {
-    EXPECT_THAT([&] { Rendezvous(member(rank, 4), 1s); },
+    EXPECT_THAT([&] { Rendezvous(launched(rank, 4), 1s); },
                 throws<CollectiveError>("1 s in set-up", "ranks 2, 3 never came"));
   });
 }
 
 TEST_F(RendezvousTest, RanksMeetWhateverDeadOnesLeftInTheStore) {
   for (const int alone : {0, 1, 1, 0}) {
-    EXPECT_THAT([&] { Rendezvous(member(alone, 2), 50ms); },
+    EXPECT_THAT([&] { Rendezvous(launched(alone, 2), 50ms); },
                 throws<CollectiveError>(alone == 0 ? "rank 1 never came" : "rank 0 never came"));
     for (const int late : {0, 1}) {
       on_threads(2, [&](int rank) {
         if (rank == late) std::this_thread::sleep_for(20ms);
-        EXPECT_THAT(Rendezvous(member(rank, 2), 5s).gather("exchange", std::to_string(rank)),
+        EXPECT_THAT(Rendezvous(launched(rank, 2), 5s).gather("exchange", std::to_string(rank)),
                     ElementsAre("0", "1"));
       });
     }
@@ -89,17 +96,12 @@ TEST_F(RendezvousTest, NamesADisagreement) {
 }
 
 TEST_F(RendezvousTest, ARankThatLeftFailsTheOthersAtOnceButNotTheNextGeneration) {
+  Rendezvous(member(1, 2), 30s).leave({.failure = "Its disk is full."});
+  EXPECT_THAT([&] { Rendezvous(member(0, 2), 30s).gather("exchange", ""); },
+              throws<CollectiveError>("rank 1 has left", "disk is full"));
+  Rendezvous(member(1, 2), 30s).leave({.failure = "It is one communicator ahead."});
   on_threads(2, [&](int rank) {
-    Rendezvous rendezvous(member(rank, 2), 30s);
-    if (rank == 1) {
-      rendezvous.leave({.failure = "Its disk is full."});
-      return;
-    }
-    EXPECT_THAT([&] { rendezvous.gather("exchange", "old"); },
-                throws<CollectiveError>("rank 1 has left", "disk is full"));
-  });
-  on_threads(2, [&](int rank) {
-    EXPECT_THAT(Rendezvous(member(rank, 2), 30s).gather("exchange", "x"), ElementsAre("x", "x"));
+    EXPECT_THAT(Rendezvous(member(rank, 2, 1), 30s).gather("exchange", "x"), ElementsAre("x", "x"));
   });
 }
 
@@ -129,8 +131,8 @@ TEST(Rendezvous, RankZeroHostsSeveralInTurnAndItsSuspensionIsNoHang) {
       host = std::stoi(rendezvous.gather("pid", std::to_string(getpid()))[0]);
       rendezvous.leave({});
     }
-    Rendezvous rendezvous(own, 1s);
     if (own.rank == 1) {
+      Rendezvous rendezvous(own, 200ms);
       kill(host, SIGSTOP);
       std::this_thread::sleep_for(200ms);
       EXPECT_THAT([&] { rendezvous.gather("exchange", ""); }, throws<CollectiveError>("no answer"));
