@@ -43,6 +43,20 @@ Value where(Value condition, Value chosen, Value otherwise) {
   return make(Op::where, type, {condition.to(DType::boolean), chosen.to(type), otherwise.to(type)});
 }
 
+Value above(Value value, Value limit) {
+  return apply(Op::lt, {limit, value});
+}
+Value exp(Value value) {
+  return apply(Op::exp, {value});
+}
+Value sigmoid(Value value) {
+  return value.like(1) / (exp(-value) + 1);
+}
+Value log_sigmoid(Value value) {
+  return apply(Op::minimum, {value, value.like(0)}) -
+         apply(Op::log1p, {exp(-apply(Op::abs, {value}))});
+}
+
 Value row_sum(Value value) {
   return apply(Op::row_sum, {value});
 }
@@ -152,6 +166,11 @@ void Builder::sum_columns(const View& partial_sums, Value value) {
 
 void Builder::scatter_add(const View& table, Value row, Value value, Value wanted) {
   add_effect(Op::scatter_add, table, {row, value.to(table.dtype), wanted});
+}
+
+Value Builder::is_column(Value index) const {
+  return apply(Op::logical_and, {apply(Op::le, {index.like(0), index}),
+                                 above(index.like(static_cast<double>(loop_.columns)), index)});
 }
 
 void Builder::require(Value condition) {

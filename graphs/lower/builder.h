@@ -31,6 +31,10 @@ struct Value {
 
 Value apply(Op op, const std::vector<Value>& operands);
 Value where(Value condition, Value chosen, Value otherwise);
+Value above(Value value, Value limit);
+Value exp(Value value);
+Value sigmoid(Value value);
+Value log_sigmoid(Value value);
 Value row_sum(Value value);
 Value row_max(Value value);
 Value pick(Value value, Value column);
@@ -70,6 +74,8 @@ class Builder {
   void sum_columns(const View& partial_sums, Value value);
   void scatter_add(const View& table, Value row, Value value, Value wanted);
   void require(Value condition);
+  /// Whether an index names a place in a row.
+  Value is_column(Value index) const;
 
   const loops::Loop& loop() const { return loop_; }
 

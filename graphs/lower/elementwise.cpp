@@ -1,38 +1,7 @@
-#include <numbers>
-
-#include "stepgraph/graphs/lower/operands.h"
+#include "stepgraph/graphs/lower/formula.h"
 
 namespace stepgraph::lower {
 namespace {
-
-using Formula = std::function<Value(const Operands&)>;
-
-enum class Types : uint8_t { any, floating, boolean };
-
-void write(Site& site, DType common, const Formula& formula) {
-  need(loops::is_supported(common));
-  Builder builder(site.result());
-  builder.store(site.result(), formula(Operands(site, builder, common)));
-  site.emit(builder);
-}
-
-// A new result has the common type. A call in place promotes its first `promoted` arguments.
-Rule rule(Types types, const Formula& formula, size_t promoted = 1) {
-  return [=](Site& site) {
-    const DType common = site.returns(0) ? site.result().dtype : promoted_type(site, promoted);
-    need(types != Types::floating || loops::is_floating(common));
-    need(types != Types::boolean || common == DType::boolean);
-    write(site, common, formula);
-  };
-}
-
-Rule real(const Formula& formula, size_t promoted = 1) {
-  return rule(Types::floating, formula, promoted);
-}
-
-Rule unary(Op op, Types types = Types::floating) {
-  return rule(types, [=](const Operands& x) { return apply(op, {x[0]}); });
-}
 
 Rule binary(Op op, Types types = Types::any) {
   return rule(types, [=](const Operands& x) { return apply(op, {x[0], x[1]}); }, 2);
@@ -69,14 +38,6 @@ Rule sum(size_t first, size_t second, double sign) {
   return rule(Types::any, formula, 2);
 }
 
-Value above(Value x, Value limit) {
-  return apply(Op::lt, {limit, x});
-}
-
-Value sigmoid(Value x) {
-  return x.like(1) / (apply(Op::exp, {-x}) + 1);
-}
-
 Value power(const Operands& operands) {
   const Value x = operands[0];
   const double exponent = operands.site().number(1);
@@ -94,27 +55,16 @@ Value clamp(const Operands& x) {
   return x.site().given(2) ? apply(Op::minimum, {raised, x[2]}) : raised;
 }
 
-// GELU is x times a distribution function, given here with its derivative.
-struct Distribution {
-  Value value;
-  Value slope;
-};
+Value sign(const Operands& x) {
+  const Value zero = x[0].like(0);
+  return above(x[0], zero).to(zero.type()) - above(zero, x[0]).to(zero.type());
+}
 
-Distribution gelu_distribution(Value x, const Argument& approximation) {
-  using std::numbers::inv_sqrtpi;
-  using std::numbers::sqrt2;
-  if (*approximation.get<std::string>() != "tanh") {
-    return {apply(Op::add_product, {x.like(0.5), x.like(0.5), apply(Op::erf, {x * (1 / sqrt2)})}),
-            apply(Op::exp, {x * x * -0.5}) * (inv_sqrtpi / sqrt2)};
-  }
-  // (1 + tanh(u)) / 2 is logistic(2u), which does not cancel where u is far below 0.
-  constexpr double linear = 2 * sqrt2 * inv_sqrtpi;
-  constexpr double cubic = 0.044715 * linear;
-  const auto polynomial = [&](double of_square) {
-    return apply(Op::add_product, {x.like(linear), x * x, x.like(of_square)});
-  };
-  const Value value = apply(Op::logistic, {x * polynomial(cubic)});
-  return {value, value * (1 - value) * polynomial(3 * cubic)};
+// From the nearer end, so that weights of 0 and 1 give the ends exactly.
+Value lerp_by_tensor(const Operands& x) {
+  const Value near = above(x[2].like(0.5), apply(Op::abs, {x[2]}));
+  return apply(Op::add_product,
+               {where(near, x[0], x[1]), x[1] - x[0], where(near, x[2], x[2] + -1)});
 }
 
 Rules arithmetic_rules() {
@@ -142,6 +92,13 @@ Rules arithmetic_rules() {
       {"clamp", real(clamp)},
       {"clamp_min", binary(Op::maximum, Types::floating)},
       {"clamp_max", binary(Op::minimum, Types::floating)},
+      {"hardtanh", real(clamp)},
+      {"clamp.Tensor", real(clamp, 3)},
+      {"clamp_min.Tensor", binary(Op::maximum, Types::floating)},
+      {"clamp_max.Tensor", binary(Op::minimum, Types::floating)},
+      {"sign", real(sign)},
+      {"sgn", real(sign)},
+      {"lerp.Tensor", real(lerp_by_tensor, 3)},
       {"addcmul",
        real([](const Operands& x) { return x[0] + x[1] * x[2] * x.site().number(3); }, 3)},
       {"addcdiv",
@@ -167,49 +124,10 @@ Rules arithmetic_rules() {
   };
 }
 
-Rules activation_rules() {
-  return {
-      {"relu", real([](const Operands& x) { return apply(Op::maximum, {x[0], x[0].like(0)}); })},
-      {"threshold_backward", real([](const Operands& x) {
-         return where(apply(Op::le, {x[1], x[2].to(x.common())}), x[0].like(0), x[0]);
-       })},
-      {"leaky_relu",
-       real([](const Operands& x) { return where(above(x[0], x[0].like(0)), x[0], x[0] * x[1]); })},
-      {"leaky_relu_backward",
-       real([](const Operands& x) { return where(above(x[1], x[1].like(0)), x[0], x[0] * x[2]); })},
-      {"hardtanh", real(clamp)},
-      {"hardtanh_backward", real([](const Operands& x) {
-         const Value flat =
-             apply(Op::logical_or, {apply(Op::le, {x[1], x[2]}), apply(Op::le, {x[3], x[1]})});
-         return where(flat, x[0].like(0), x[0]);
-       })},
-      {"tanh", unary(Op::tanh)},
-      {"tanh_backward", real([](const Operands& x) {
-         return x[0] * apply(Op::add_product, {x[1].like(1), -x[1], x[1]});
-       })},
-      {"sigmoid", real([](const Operands& x) { return sigmoid(x[0]); })},
-      {"sigmoid_backward", real([](const Operands& x) { return x[0] * (1 - x[1]) * x[1]; })},
-      {"silu", real([](const Operands& x) { return x[0] / (apply(Op::exp, {-x[0]}) + 1); })},
-      {"silu_backward", real([](const Operands& x) {
-         const Value gate = sigmoid(x[1]);
-         return x[0] * gate * apply(Op::add_product, {gate.like(1), x[1], 1 - gate});
-       })},
-      {"gelu", real([](const Operands& x) {
-         return x[0] * gelu_distribution(x[0], x.site().node().arguments[1]).value;
-       })},
-      {"gelu_backward", real([](const Operands& x) {
-         const auto [value, slope] = gelu_distribution(x[1], x.site().node().arguments[2]);
-         return x[0] * apply(Op::add_product, {value, x[1], slope});
-       })},
-      {"native_dropout_backward", real([](const Operands& x) { return x[1] * x[0] * x[2]; })},
-  };
-}
-
 }  // namespace
 
 Rules elementwise_rules() {
   Rules rules = arithmetic_rules();
-  rules.merge(activation_rules());
   for (const std::string overload : {".Tensor", ".Scalar"}) {
     rules.insert({
         {"add" + overload, sum(0, 1, 1)},

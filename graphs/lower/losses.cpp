@@ -40,12 +40,40 @@ void squared_error_backward(Site& site) {
   site.emit(b);
 }
 
+// Squared up to a limit, and straight from there. Smooth L1 is Huber's loss over that limit.
+Rule huber(bool divides) {
+  return [=](Site& site) {
+    const double limit = site.number(3);
+    need(limit > 0);
+    reduce(site, site.integer(2), [&](Value x, Value target) {
+      const Value error = apply(Op::abs, {x - target});
+      const Value squared = error * error * 0.5;
+      const Value straight = error + -0.5 * limit;
+      return where(above(error.like(limit), error), divides ? squared / limit : squared,
+                   divides ? straight : straight * limit);
+    });
+  };
+}
+
+Rule huber_backward(bool divides) {
+  return [=](Site& site) {
+    const double limit = site.number(4);
+    need(limit > 0);
+    const double count = site.integer(3) == mean ? static_cast<double>(site.tensor(1).numel()) : 1;
+    Builder b(site.result());
+    const Value error = b.load(site.tensor(1)) - b.load(site.tensor(2));
+    const Value slope =
+        apply(Op::minimum, {apply(Op::maximum, {error, error.like(-limit)}), error.like(limit)});
+    b.store(site.result(),
+            slope * (1 / (divides ? count * limit : count)) * b.load(site.tensor(0)));
+    site.emit(b);
+  };
+}
+
 void binary_cross_entropy(Site& site) {
   need(!site.given(2) && !site.given(3));
   reduce(site, site.integer(4), [](Value x, Value target) {
-    const Value log_sigmoid = apply(Op::minimum, {x, x.like(0)}) -
-                              apply(Op::log1p, {apply(Op::exp, {-apply(Op::abs, {x})})});
-    return (1 - target.to(loops::widened(x.type()))) * x - log_sigmoid;
+    return (1 - target.to(loops::widened(x.type()))) * x - log_sigmoid(x);
   });
 }
 
@@ -76,10 +104,8 @@ void class_loss(Site& site) {
 
   Builder rows(input, {false, true});
   const Value label = rows.load(unsqueezed(labels, 1));
-  const Value is_class = apply(
-      Op::logical_and, {apply(Op::le, {label.like(0), label}),
-                        apply(Op::lt, {label, label.like(static_cast<double>(input.sizes[1]))})});
-  rows.require(apply(Op::logical_or, {is_class, apply(Op::logical_not, {counts(label, ignored)})}));
+  rows.require(apply(Op::logical_or,
+                     {rows.is_column(label), apply(Op::logical_not, {counts(label, ignored)})}));
   const Value loss = -pick(rows.load(input), label);
   rows.store(unsqueezed(losses, 1), where(counts(label, ignored), loss, loss.like(0)));
   site.emit(rows);
@@ -111,6 +137,10 @@ Rules loss_rules() {
   return {
       {"mse_loss", squared_error},
       {"mse_loss_backward", squared_error_backward},
+      {"huber_loss", huber(false)},
+      {"huber_loss_backward", huber_backward(false)},
+      {"smooth_l1_loss", huber(true)},
+      {"smooth_l1_loss_backward", huber_backward(true)},
       {"binary_cross_entropy_with_logits", binary_cross_entropy},
       {"nll_loss_forward", class_loss},
       {"nll_loss_backward", class_loss_backward},

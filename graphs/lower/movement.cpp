@@ -1,25 +1,10 @@
-// Calls that fill, copy, join and look up.
-#include <cmath>
+// Calls that fill, copy, join and pad.
+#include <cstdlib>
 
 #include "stepgraph/graphs/lower/rules.h"
 
 namespace stepgraph::lower {
 namespace {
-
-void fill(Site& site, const View& tensor, double number) {
-  need(loops::is_floating(tensor.dtype) || std::isfinite(number));
-  if (tensor.dtype == DType::boolean) number = number != 0 ? 1 : 0;
-  if (!loops::is_floating(tensor.dtype)) number = std::trunc(number) + 0.0;  // never -0
-  Builder builder(tensor);
-  builder.store(tensor, builder.constant(number, loops::widened(tensor.dtype)));
-  site.emit(builder);
-}
-
-void copy(Site& site, const View& to, const View& from) {
-  Builder builder(to);
-  builder.store(to, builder.load(from));
-  site.emit(builder);
-}
 
 Rule filled_with(double number) {
   return [=](Site& site) { fill(site, site.result(), number); };
@@ -60,33 +45,24 @@ void surround(Site& site, const View& gradient, int64_t start) {
   copy(site, narrowed(result, along, start, end - start), gradient);
 }
 
-std::vector<bool> last_of(const View& tensor) {
-  std::vector<bool> marked(tensor.sizes.size());
-  marked.back() = true;
-  return marked;
-}
-
-void embedding(Site& site) {
-  const View& indices = site.tensor(1);
-  Builder builder(site.result(), last_of(site.result()));
-  const Value row = builder.load(unsqueezed(indices, indices.sizes.size()));
-  builder.store(site.result(), builder.gather(site.tensor(0), row));
-  site.emit(builder);
-}
-
-// Atomic additions need no sort. In 16 bits they would round at each, where ATen rounds once.
-void embedding_backward(Site& site) {
-  const View& gradient = site.tensor(0);
-  const View& table = site.result();
-  const View rows = unsqueezed(site.tensor(1), site.tensor(1).sizes.size());
-  need(!site.node().math.deterministic && !site.flag(4) &&
-       table.dtype == loops::widened(table.dtype) && gradient.sizes.size() == rows.sizes.size());
-  fill(site, table, 0);
-  Builder builder(gradient, last_of(gradient));
-  const Value row = builder.load(rows);
-  builder.scatter_add(table, row, builder.load(gradient),
-                      apply(Op::ne, {row, row.like(site.number(3))}));
-  site.emit(builder);
+// ATen lists what goes before and after each dimension, the last one first. Less than 0 cuts off.
+void pad(Site& site) {
+  const std::vector<int64_t> amounts = site.integers(1);
+  View from = site.tensor(0);
+  View inside = site.result();
+  std::vector<View> borders;
+  for (size_t i = 0; i < amounts.size(); ++i) {
+    const size_t along = from.sizes.size() - 1 - i / 2;
+    const int64_t amount = std::abs(amounts[i]);
+    View& larger = amounts[i] > 0 ? inside : from;
+    const int64_t rest = larger.sizes[along] - amount;
+    need(rest > 0);
+    if (amounts[i] > 0) borders.push_back(narrowed(larger, along, i % 2 == 0 ? 0 : rest, amount));
+    larger = narrowed(larger, along, i % 2 == 0 ? amount : 0, rest);
+  }
+  if (!borders.empty())
+    fill(site, borders.size() == 1 ? borders[0] : site.result(), site.number(2));
+  copy(site, inside, from);
 }
 
 }  // namespace
@@ -120,8 +96,7 @@ Rules movement_rules() {
          const size_t along = dimension(site.integer(2), site.result().sizes.size());
          surround(site, unsqueezed(site.tensor(0), along), site.integer(3));
        }},
-      {"embedding", embedding},
-      {"embedding_dense_backward", embedding_backward},
+      {"constant_pad_nd", pad},
   };
 }
 

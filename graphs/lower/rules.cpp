@@ -1,6 +1,7 @@
 #include "stepgraph/graphs/lower/rules.h"
 
-#include <cstdlib>
+#include <algorithm>
+#include <cmath>
 
 namespace stepgraph::lower {
 
@@ -86,6 +87,33 @@ View spread(const View& tensor, const std::vector<int64_t>& sizes,
   const std::optional<View> view = composed(counts, coalesced(tensor));
   need(view && view->sizes == kept);
   return *view;
+}
+
+std::vector<bool> only(const View& tensor, int64_t along) {
+  std::vector<bool> marked(tensor.sizes.size());
+  marked[dimension(along, marked.size())] = true;
+  return marked;
+}
+
+bool has_rows_along(const View& tensor, const std::vector<bool>& marked) {
+  std::vector<int> order = memory_order(tensor);
+  std::erase_if(order, [&](int i) { return tensor.sizes[i] == 1; });
+  return std::ranges::is_partitioned(order, [&](int i) { return !marked[i]; });
+}
+
+void fill(Site& site, const View& tensor, double number) {
+  need(loops::is_floating(tensor.dtype) || std::isfinite(number));
+  if (tensor.dtype == DType::boolean) number = number != 0 ? 1 : 0;
+  if (!loops::is_floating(tensor.dtype)) number = std::trunc(number) + 0.0;  // never -0
+  Builder builder(tensor);
+  builder.store(tensor, builder.constant(number, loops::widened(tensor.dtype)));
+  site.emit(builder);
+}
+
+void copy(Site& site, const View& to, const View& from) {
+  Builder builder(to);
+  builder.store(to, builder.load(from));
+  site.emit(builder);
 }
 
 }  // namespace stepgraph::lower

@@ -54,7 +54,10 @@ using Rule = std::function<void(Site&)>;
 using Rules = std::map<std::string, Rule, std::less<>>;
 
 Rules elementwise_rules();
+Rules activation_rules();
 Rules movement_rules();
+Rules lookup_rules();
+Rules resampling_rules();
 Rules reduction_rules();
 Rules loss_rules();
 Rules norm_rules();
@@ -67,6 +70,14 @@ View unsqueezed(View view, size_t place);
 /// as one that broadcasts to `sizes`.
 View spread(const View& tensor, const std::vector<int64_t>& sizes, const std::vector<bool>& marked);
 
+/// Marks one of a tensor's dimensions, which may count from the end.
+std::vector<bool> only(const View& tensor, int64_t along);
+/// Whether the marked dimensions change fastest in memory, so that each row lies together.
+bool has_rows_along(const View& tensor, const std::vector<bool>& marked);
+
+void fill(Site& site, const View& tensor, double number);
+void copy(Site& site, const View& to, const View& from);
+
 using Terms = std::function<std::vector<Value>(Builder&)>;
 using Totals = std::function<void(Builder&, const std::vector<Value>&)>;
 
@@ -75,5 +86,7 @@ using Totals = std::function<void(Builder&, const std::vector<Value>&)>;
 /// that do not vary along those dimensions.
 void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, const Terms& terms,
               const Totals& finish);
+/// Whether a block for each row keeps a GPU busy, or the rows are too short for that to matter.
+bool suits_whole_rows(const loops::Loop& loop);
 
 }  // namespace stepgraph::lower

@@ -87,6 +87,10 @@ std::vector<View> sum_pieces(Site& site, const View& tensor, const Pattern& patt
 
 }  // namespace
 
+bool suits_whole_rows(const loops::Loop& loop) {
+  return loop.columns <= longest_row || loop.elements / loop.columns >= enough_rows;
+}
+
 void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, const Terms& terms,
               const Totals& finish) {
   need(tensor.numel() > 0);
@@ -107,8 +111,7 @@ void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, c
     }
   }
   Builder builder(tensor, marked);
-  need(builder.loop().columns <= longest_row ||
-       tensor.numel() / builder.loop().columns >= enough_rows);
+  need(suits_whole_rows(builder.loop()));
   std::vector<Value> totals = terms(builder);
   for (Value& total : totals) total = row_sum(total);
   finish(builder, totals);

@@ -30,7 +30,8 @@ class Interpreter {
 
   void perform(const Instruction& effect) const {
     if (effect.op == Op::require) {
-      TORCH_CHECK_INDEX(argument(effect, 0).all().item<bool>(), "a class label is out of bounds");
+      TORCH_CHECK_INDEX(argument(effect, 0).all().item<bool>(),
+                        "an index or a class label is out of bounds");
       return;
     }
     const at::Tensor& target = operands_[effect.view.buffer];

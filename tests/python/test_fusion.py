@@ -1,5 +1,7 @@
 """Rare forms of the calls that are fused."""
 
+import re
+
 import pytest
 import torch
 from torch.nn import functional
@@ -37,6 +39,63 @@ def test_equals_eager(device, name):
     x = torch.tensor([-1.5, -0.25, 0.5, 2.0], device=device)
     result = stepgraph.compile(STEPS[name], x, check=False)(x)
     torch.testing.assert_close(result, STEPS[name](x), rtol=0, atol=0, equal_nan=True)
+
+
+def with_a_masked_row(x):
+    return x.masked_fill(x[..., :1] > 2, -torch.inf)
+
+
+FUSED = {
+    "hardswish": functional.hardswish,
+    "hardsigmoid": functional.hardsigmoid,
+    "selu": functional.selu,
+    "elu in place": lambda x: functional.elu_(x * 2, 0.5),
+    "celu": lambda x: functional.celu(x, 2),
+    "softplus": lambda x: functional.softplus(x, 2, 3),
+    "mish": functional.mish,
+    "logsigmoid": functional.logsigmoid,
+    "prelu": lambda x: functional.prelu(x, x[0, :, 0, 0]),
+    "glu": lambda x: functional.glu(x, 1),
+    "abs": torch.abs,
+    "clamp by tensors": lambda x: x.clamp(-x[0].abs(), x[1].abs()),
+    "lerp by a tensor": lambda x: torch.lerp(x[0], x[1], x.tanh()),
+    "huber": lambda x: functional.huber_loss(x[0], x[1], delta=2),
+    "smooth l1": lambda x: functional.smooth_l1_loss(x[0], x[1], beta=2, reduction="none"),
+    "normalize": lambda x: functional.normalize(x, dim=1),
+    "norm 1": lambda x: torch.linalg.vector_norm(x, 1),
+    "variance": lambda x: x.var(-1, correction=0) + x.std(),
+    "logsumexp": lambda x: x.logsumexp((2, 3)),
+    "amax": lambda x: x - x.detach().amax(-1, keepdim=True),
+    "safe softmax": lambda x: torch._safe_softmax(with_a_masked_row(x), -1),
+    "gather": lambda x: x.gather(-1, (x[..., :1] > 0).long() * 11),
+    "scatter": lambda x: x.scatter(-1, (x[..., :1] > 0).long(), 7.0),
+    "pad": lambda x: functional.pad(x, (2, -1, 0, 3), value=1.5),
+    "repeat": lambda x: x[0].repeat(2, 1, 3, 2),
+    "upsample": lambda x: functional.interpolate(x, scale_factor=(2, 4)),
+    "average pool": lambda x: functional.avg_pool2d(x, (2, 3)),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_call_and_its_gradient_become_loops(device, name):
+    x = (torch.randn(2, 4, 6, 12, device=device) * 4).round() / 2  # some lie on each kink
+    x.requires_grad_()
+
+    def step():
+        y = FUSED[name](x)
+        return y.detach(), *torch.autograd.grad(y, x, y.detach().cos())
+
+    executor = stepgraph.compile(step, device=device, check=False)
+    assert not re.search(r"^[^(]*aten::", executor.program(), re.MULTILINE)
+    torch.testing.assert_close(executor(), step())
+
+
+def test_an_index_out_of_range_fails_the_replay():
+    executor = stepgraph.compile(
+        lambda x, index: x.gather(1, index), (torch.ones(2, 3), torch.zeros(2, 1).long())
+    )
+    with pytest.raises(Exception, match="out of bounds"):
+        executor(torch.ones(2, 3), torch.tensor([[0], [3]]))
 
 
 @pytest.mark.parametrize("quarters", [1, 2, 3])

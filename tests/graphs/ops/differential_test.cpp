@@ -10,6 +10,8 @@ namespace {
 
 using test::number;
 
+constexpr int parts = 16;
+constexpr int programs_each = 30;
 constexpr int64_t most_on_a_gpu = 4'000'000;  // elements, enough for each way of tiling a loop
 
 // It is finite where unfused calls are, and at most twice as far from float64, give or take a few
@@ -54,14 +56,13 @@ void compare(int seed, c10::Device device, int64_t most_elements) {
 class FusedPrograms : public testing::TestWithParam<std::tuple<std::string, int>> {};
 
 INSTANTIATE_TEST_SUITE_P(, FusedPrograms,
-                         testing::Combine(testing::Values("cpu", "gpu"), testing::Range(0, 12)),
+                         testing::Combine(testing::Values("cpu", "gpu"), testing::Range(0, parts)),
                          [](const auto& run) {
                            return std::to_string(std::get<1>(run.param)) + "_" +
                                   std::get<0>(run.param);
                          });
 
 TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
-  constexpr int programs_each = 30;
   const auto& [place, part] = GetParam();
   if (place == "gpu") {
     REQUIRE_GPU();
@@ -72,19 +73,24 @@ TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
   }
 }
 
+// Goes through all seeds, in an order whose start has some of each kind.
+int mixed_seed(int count) {
+  return count * 49 % (parts * programs_each);
+}
+
 // Each turn of --gtest_repeat takes new programs.
 TEST(GeneratedKernels, AreAsCloseToFloat64UnderEmulation) {
-  static int next_seed = 0;
+  static int count = 0;
   const test::EmulatedLoops emulator;
-  for (int i = 0; i < 10; ++i) compare(next_seed++, c10::kCPU, most_on_a_gpu);
+  for (int i = 0; i < 10; ++i) compare(mixed_seed(count++), c10::kCPU, most_on_a_gpu);
   EXPECT_GT(emulator.launches(), 0);
 }
 
 TEST(GeneratedKernels, OfRandomProgramsCompileWithoutADevice) {
-  for (int seed = 0; seed < 24; ++seed) {
-    const test::RandomProgram program(seed, c10::kCPU);
+  for (int i = 0; i < 24; ++i) {
+    const test::RandomProgram program(mixed_seed(i), c10::kCPU);
     const Executor executor([&](const Inputs&) { return program.run(); }, {}, {.check = false});
-    EXPECT_TRUE(test::kernels_compile(executor.plan().program, seed % 2 == 0 ? 80 : 90))
+    EXPECT_TRUE(test::kernels_compile(executor.plan().program, i % 2 == 0 ? 80 : 90))
         << program.describe();
   }
 }

@@ -73,6 +73,28 @@ Tensor partial_write(X x) {
   return result;
 }
 
+// Less than 0 cuts off.
+Tensor shifted(X x) {
+  return x.a.numel() == 0 ? x.a : at::constant_pad_nd(x.a, {1, -1, 0, 1}, 0.5).slice(0, 1);
+}
+
+Tensor chosen(X x) {
+  if (x.a.numel() == 0) return x.a;
+  return x.b + x.a.log_softmax(1).gather(1, (x.labels.abs() % x.columns()).unsqueeze(1)) / 8;
+}
+
+Tensor statistics(X x) {
+  if (x.columns() < 3 || x.rows() == 0) return x.a;
+  return (x.a - x.c.logsumexp(1, true)) / (x.a.var(1, true, true) + 1).sqrt();
+}
+
+Tensor resampled(X x) {
+  if (x.a.numel() == 0) return x.a;
+  const Tensor large =
+      at::upsample_nearest2d(x.a.unsqueeze(0).unsqueeze(0), {2 * x.rows(), 2 * x.columns()});
+  return at::avg_pool2d(large * x.c.tanh().repeat({2, 2}), 2)[0][0];
+}
+
 const auto calls = std::to_array<Call>({
     {"add", [](X x) { return at::add(x.a, x.b, 0.5); }},
     {"sub", [](X x) { return 1 - (x.a - x.shift); }},
@@ -114,6 +136,25 @@ const auto calls = std::to_array<Call>({
     {"thin_product",
      [](X x) { return x.b + at::mm(x.a, x.scale.unsqueeze(1) / std::sqrt(x.columns() + 1)); }},
 });
+
+// For later seeds alone, so that adding one leaves the programs of the others as they are.
+const auto rarer_calls = std::to_array<Call>({
+    {"smooth_units",
+     [](X x) { return at::softplus(x.a, 2) + at::mish(x.b) + at::log_sigmoid(x.c); }},
+    {"glu", [](X x) { return at::glu(at::cat({x.a, x.c}, 1), 1); }},
+    {"huber",
+     [](X x) { return x.b + at::huber_loss(x.a.tanh(), x.c.tanh(), at::Reduction::Mean, 0.5); }},
+    {"normalize", [](X x) { return x.a / (at::linalg_vector_norm(x.a, 2, 1, true) + 1); }},
+    {"statistics", statistics},
+    {"shifted", shifted},
+    {"chosen", chosen},
+    {"resampled", resampled},
+});
+constexpr uint64_t first_seed_with_rarer_calls = 360;
+
+const Call& call_at(size_t number) {
+  return number < calls.size() ? calls.at(number) : rarer_calls.at(number - calls.size());
+}
 
 template <typename Items>
 auto one_of(const Items& items, std::mt19937_64& random) {
@@ -167,7 +208,10 @@ RandomProgram::RandomProgram(uint64_t seed, c10::Device device, int64_t most_ele
   labels_ = labels_.masked_fill(at::rand({rows}, generator) < 0.2, ignored_label).to(device);
   weights_ = at::randn({rows, columns}, generator).to(device, at::kBFloat16);
   calls_.resize(2 + random() % 6);
-  for (size_t& call : calls_) call = random() % calls.size();
+  for (size_t& call : calls_) {
+    const bool is_rarer = seed >= first_seed_with_rarer_calls && random() % 2 == 0;
+    call = is_rarer ? calls.size() + random() % rarer_calls.size() : random() % calls.size();
+  }
 }
 
 std::vector<Tensor> RandomProgram::run(bool exact) const {
@@ -181,8 +225,8 @@ std::vector<Tensor> RandomProgram::run(bool exact) const {
     const Tensor b = one_of(values, random);
     const at::ScalarType type = one_of(types_, random);
     values.push_back(
-        calls.at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
-                             leaves[4][0].to(a.dtype()), labels_, exact ? at::kDouble : type}));
+        call_at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
+                            leaves[4][0].to(a.dtype()), labels_, exact ? at::kDouble : type}));
   }
   std::vector<Tensor> results{values.back().detach(), one_of(values, random).detach()};
   for (const Tensor& gradient :
@@ -200,7 +244,7 @@ double RandomProgram::epsilon() const {
 
 std::string RandomProgram::describe() const {
   std::string text = fmt::format("seed {}, {} x {}:", seed_, weights_.size(0), weights_.size(1));
-  for (const size_t call : calls_) text += fmt::format(" {}", calls.at(call).name);
+  for (const size_t call : calls_) text += fmt::format(" {}", call_at(call).name);
   return text;
 }
 
