@@ -16,7 +16,8 @@ bool convolves(const Node& node) {
   return node.op == "aten::convolution" || node.op == "aten::convolution_backward";
 }
 
-bool takes_any_layout(const Node& node) {
+bool takes_any_layout(const Node& node, bool loops_follow) {
+  if (node.op.starts_with("aten::native_group_norm")) return loops_follow;
   return convolves(node) || has_lowering(node) || node.op.starts_with("aten::max_pool2d") ||
          node.op.starts_with("aten::avg_pool2d") ||
          node.op.starts_with("aten::_adaptive_avg_pool2d") ||
@@ -42,7 +43,7 @@ std::optional<View> moved(const View& view, const View& layout) {
 
 class Layouts {
  public:
-  explicit Layouts(const Draft& draft) : draft_(draft) {}
+  Layouts(const Draft& draft, bool loops_follow) : draft_(draft), loops_follow_(loops_follow) {}
 
   // Goes from a call to all that it can reach through images.
   void spread_from(int first) {
@@ -71,7 +72,7 @@ class Layouts {
     }
     const View layout = channels_last(image);
     return std::ranges::all_of(draft_.users(image.buffer), [&](int user) {
-      return takes_any_layout(draft_[user].node) &&
+      return takes_any_layout(draft_[user].node, loops_follow_) &&
              std::ranges::all_of(draft_[user].touches, [&](const Touch& touch) {
                return touch.view.buffer != image.buffer || moved(touch.view, layout);
              });
@@ -79,15 +80,16 @@ class Layouts {
   }
 
   const Draft& draft_;
+  bool loops_follow_;
   std::map<int, View> chosen_;
 };
 
 }  // namespace
 
-Program put_channels_last(Program program) {
+Program put_channels_last(Program program, bool loops_follow) {
   if (std::ranges::none_of(program.nodes, convolves)) return program;
   const Draft draft(program);
-  Layouts layouts(draft);
+  Layouts layouts(draft, loops_follow);
   for (int entry = 0; entry < draft.size(); ++entry) {
     if (convolves(draft[entry].node) && size_of(draft[entry].touches[0].view.dtype) == 2) {
       layouts.spread_from(entry);

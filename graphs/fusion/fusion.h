@@ -9,8 +9,9 @@ namespace stepgraph {
 /// Gives a convolution's bias, and each of its gradients, a call of its own.
 Program split_convolutions(Program program);
 
-/// Lays out the temporaries round 16-bit convolutions with their channels last.
-Program put_channels_last(Program program);
+/// Lays out the temporaries round 16-bit convolutions with their channels last. Without
+/// `loops_follow`, group norm stays ATen's, and so keeps its layout.
+Program put_channels_last(Program program, bool loops_follow);
 
 /// Hands matrix products to cuBLASLt, with their bias and ReLU.
 Program form_matmuls(Program program, bool keep_scopes);

@@ -15,14 +15,14 @@ Distribution gelu_distribution(Value x, const Argument& approximation) {
   using std::numbers::inv_sqrtpi;
   using std::numbers::sqrt2;
   if (*approximation.get<std::string>() != "tanh") {
-    return {apply(Op::add_product, {x.like(0.5), x.like(0.5), apply(Op::erf, {x * (1 / sqrt2)})}),
-            apply(Op::exp, {x * x * -0.5}) * (inv_sqrtpi / sqrt2)};
+    return {add_product(x.like(0.5), x.like(0.5), apply(Op::erf, {x * (1 / sqrt2)})),
+            exp(x * x * -0.5) * (inv_sqrtpi / sqrt2)};
   }
   // (1 + tanh(u)) / 2 is logistic(2u), which does not cancel where u is far below 0.
   constexpr double linear = 2 * sqrt2 * inv_sqrtpi;
   constexpr double cubic = 0.044715 * linear;
   const auto polynomial = [&](double of_square) {
-    return apply(Op::add_product, {x.like(linear), x * x, x.like(of_square)});
+    return add_product(x.like(linear), x * x, x.like(of_square));
   };
   const Value value = apply(Op::logistic, {x * polynomial(cubic)});
   return {value, value * (1 - value) * polynomial(3 * cubic)};
@@ -63,7 +63,7 @@ Value softplus(Value x) {
 
 Value mish_backward(const Operands& x) {
   const Value gate = apply(Op::tanh, {softplus(x[1])});
-  return x[0] * apply(Op::add_product, {gate, x[1] * sigmoid(x[1]), 1 - gate * gate});
+  return x[0] * add_product(gate, x[1] * sigmoid(x[1]), 1 - gate * gate);
 }
 
 // The second result is for ATen's backward kernel on the CPU, and has no elements on a GPU.
@@ -131,22 +131,21 @@ Rules common_rules() {
          return where(flat, x[0].like(0), x[0]);
        })},
       {"tanh", unary(Op::tanh)},
-      {"tanh_backward", real([](const Operands& x) {
-         return x[0] * apply(Op::add_product, {x[1].like(1), -x[1], x[1]});
-       })},
+      {"tanh_backward",
+       real([](const Operands& x) { return x[0] * add_product(x[1].like(1), -x[1], x[1]); })},
       {"sigmoid", real([](const Operands& x) { return sigmoid(x[0]); })},
       {"sigmoid_backward", real([](const Operands& x) { return x[0] * (1 - x[1]) * x[1]; })},
-      {"silu", real([](const Operands& x) { return x[0] / (apply(Op::exp, {-x[0]}) + 1); })},
+      {"silu", real([](const Operands& x) { return x[0] / (exp(-x[0]) + 1); })},
       {"silu_backward", real([](const Operands& x) {
          const Value gate = sigmoid(x[1]);
-         return x[0] * gate * apply(Op::add_product, {gate.like(1), x[1], 1 - gate});
+         return x[0] * gate * add_product(gate.like(1), x[1], 1 - gate);
        })},
       {"gelu", real([](const Operands& x) {
          return x[0] * gelu_distribution(x[0], x.site().node().arguments[1]).value;
        })},
       {"gelu_backward", real([](const Operands& x) {
          const auto [value, slope] = gelu_distribution(x[1], x.site().node().arguments[2]);
-         return x[0] * apply(Op::add_product, {value, x[1], slope});
+         return x[0] * add_product(value, x[1], slope);
        })},
       {"native_dropout_backward", real([](const Operands& x) { return x[1] * x[0] * x[2]; })},
   };

@@ -43,6 +43,9 @@ Value where(Value condition, Value chosen, Value otherwise) {
   return make(Op::where, type, {condition.to(DType::boolean), chosen.to(type), otherwise.to(type)});
 }
 
+Value add_product(Value a, Value b, Value c) {
+  return apply(Op::add_product, {a, b, c});
+}
 Value above(Value value, Value limit) {
   return apply(Op::lt, {limit, value});
 }
@@ -59,6 +62,9 @@ Value log_sigmoid(Value value) {
 
 Value row_sum(Value value) {
   return apply(Op::row_sum, {value});
+}
+Value row_mean(Value value) {
+  return row_sum(value) * (1 / static_cast<double>(value.loop->columns));
 }
 Value row_max(Value value) {
   return apply(Op::row_max, {value});

@@ -31,11 +31,14 @@ struct Value {
 
 Value apply(Op op, const std::vector<Value>& operands);
 Value where(Value condition, Value chosen, Value otherwise);
+/// a + b × c
+Value add_product(Value a, Value b, Value c);
 Value above(Value value, Value limit);
 Value exp(Value value);
 Value sigmoid(Value value);
 Value log_sigmoid(Value value);
 Value row_sum(Value value);
+Value row_mean(Value value);
 Value row_max(Value value);
 Value pick(Value value, Value column);
 

@@ -33,7 +33,7 @@ Rule sum(size_t first, size_t second, double sign) {
     const double alpha = x.site().number(2);
     if (alpha == 1) return apply(sign > 0 ? Op::add : Op::sub, {x[first], x[second]});
     need(x.common() != DType::boolean);
-    return apply(Op::add_product, {x[first], x[second], x[second].like(sign * alpha)});
+    return add_product(x[first], x[second], x[second].like(sign * alpha));
   };
   return rule(Types::any, formula, 2);
 }
@@ -63,8 +63,7 @@ Value sign(const Operands& x) {
 // From the nearer end, so that weights of 0 and 1 give the ends exactly.
 Value lerp_by_tensor(const Operands& x) {
   const Value near = above(x[2].like(0.5), apply(Op::abs, {x[2]}));
-  return apply(Op::add_product,
-               {where(near, x[0], x[1]), x[1] - x[0], where(near, x[2], x[2] + -1)});
+  return add_product(where(near, x[0], x[1]), x[1] - x[0], where(near, x[2], x[2] + -1));
 }
 
 Rules arithmetic_rules() {
@@ -108,7 +107,7 @@ Rules arithmetic_rules() {
                             const double weight = x.site().number(2);
                             const bool near = weight > -0.5 && weight < 0.5;
                             const Value share = x[0].like(near ? weight : weight - 1);
-                            return apply(Op::add_product, {x[near ? 0 : 1], x[1] - x[0], share});
+                            return add_product(x[near ? 0 : 1], x[1] - x[0], share);
                           },
                           2)},
       {"where.self",

@@ -12,9 +12,9 @@ namespace {
 const lower::Rule* rule_for(const Node& node) {
   static const lower::Rules rules = [] {
     lower::Rules all = lower::elementwise_rules();
-    for (const auto more :
-         {lower::activation_rules, lower::movement_rules, lower::lookup_rules,
-          lower::resampling_rules, lower::reduction_rules, lower::loss_rules, lower::norm_rules}) {
+    for (const auto more : {lower::activation_rules, lower::movement_rules, lower::lookup_rules,
+                            lower::resampling_rules, lower::reduction_rules, lower::loss_rules,
+                            lower::norm_rules, lower::group_norm_rules}) {
       all.merge(more());
     }
     return all;

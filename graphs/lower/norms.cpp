@@ -6,18 +6,10 @@
 namespace stepgraph::lower {
 namespace {
 
-Value add_product(Value a, Value b, Value c) {
-  return apply(Op::add_product, {a, b, c});
-}
-
 std::vector<bool> last_dimensions(const View& tensor, size_t count) {
   std::vector<bool> marked(tensor.sizes.size());
   std::fill(marked.end() - static_cast<ptrdiff_t>(count), marked.end(), true);
   return marked;
-}
-
-Value row_mean(Value value) {
-  return row_sum(value) * (1 / static_cast<double>(value.loop->columns));
 }
 
 // Layer norm, or RMS norm, which does not centre and has no bias.

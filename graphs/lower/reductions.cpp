@@ -121,7 +121,7 @@ Value softmax_backward(Value gradient, Value y) {
 }
 
 Value log_softmax_backward(Value gradient, Value y) {
-  return apply(Op::add_product, {gradient, exp(y), -row_sum(gradient)});
+  return add_product(gradient, exp(y), -row_sum(gradient));
 }
 
 // With a size of 1, a tensor core has nothing to do, and a loop can take in its neighbours.

@@ -10,16 +10,6 @@ namespace {
 
 constexpr int64_t largest_window = 16;  // each of its elements is a load
 
-// Makes two dimensions of one, of which the second has this size.
-View split(View view, size_t place, int64_t inner) {
-  need(inner > 0 && view.sizes[place] % inner == 0);
-  view = unsqueezed(view, place);
-  view.sizes[place] = view.sizes[place + 1] / inner;
-  view.strides[place] = view.strides[place + 1] * inner;
-  view.sizes[place + 1] = inner;
-  return view;
-}
-
 void repeat(Site& site) {
   View to = site.result();
   View from = site.tensor(0);

@@ -76,6 +76,15 @@ View unsqueezed(View view, size_t place) {
   return view;
 }
 
+View split(View view, size_t place, int64_t inner) {
+  need(inner > 0 && view.sizes[place] % inner == 0);
+  view = unsqueezed(view, place);
+  view.sizes[place] = view.sizes[place + 1] / inner;
+  view.strides[place] = view.strides[place + 1] * inner;
+  view.sizes[place + 1] = inner;
+  return view;
+}
+
 View spread(const View& tensor, const std::vector<int64_t>& sizes,
             const std::vector<bool>& marked) {
   std::vector<int64_t> kept = sizes;

@@ -61,11 +61,14 @@ Rules resampling_rules();
 Rules reduction_rules();
 Rules loss_rules();
 Rules norm_rules();
+Rules group_norm_rules();
 
 /// A dimension that may count from the end.
 size_t dimension(int64_t given, size_t rank);
 /// The view with a dimension of size 1 at `place`.
 View unsqueezed(View view, size_t place);
+/// Makes two dimensions of the one at `place`, of which the second has the size `inner`.
+View split(View view, size_t place, int64_t inner);
 /// A tensor with one element for each place in the unmarked dimensions of `sizes`, in any shape,
 /// as one that broadcasts to `sizes`.
 View spread(const View& tensor, const std::vector<int64_t>& sizes, const std::vector<bool>& marked);

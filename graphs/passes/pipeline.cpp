@@ -35,7 +35,10 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
   // These come last, so that all ranks order their collectives alike, whatever their shapes.
   const std::vector<Pass> fusing{
       {"split-convolutions", split_convolutions},
-      {"channels-last", put_channels_last},
+      {"channels-last",
+       [&](Program p) {
+         return put_channels_last(std::move(p), std::ranges::count(options.disabled, "loops") == 0);
+       }},
       {"matmuls", scoped(form_matmuls)},
       {"loops", lower_to_loops},
       {"pad-matmuls", pad_matmuls},

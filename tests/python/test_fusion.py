@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 import stepgraph
@@ -61,6 +62,8 @@ FUSED = {
     "lerp by a tensor": lambda x: torch.lerp(x[0], x[1], x.tanh()),
     "huber": lambda x: functional.huber_loss(x[0], x[1], delta=2),
     "smooth l1": lambda x: functional.smooth_l1_loss(x[0], x[1], beta=2, reduction="none"),
+    "group norm": lambda x: functional.group_norm(x, 2, x[0, :, 0, 0], x[1, :, 0, 0]),
+    "plain group norm": lambda x: functional.group_norm(x[:, :, 0, 0], 1),
     "normalize": lambda x: functional.normalize(x, dim=1),
     "norm 1": lambda x: torch.linalg.vector_norm(x, 1),
     "variance": lambda x: x.var(-1, correction=0) + x.std(),
@@ -88,6 +91,23 @@ def test_a_call_and_its_gradient_become_loops(device, name):
     executor = stepgraph.compile(step, device=device, check=False)
     assert not re.search(r"^[^(]*aten::", executor.program(), re.MULTILINE)
     torch.testing.assert_close(executor(), step())
+
+
+@pytest.mark.parametrize("disabled", [[], ["loops"]])
+def test_group_norm_between_narrow_convolutions_equals_eager(device, disabled):
+    model = nn.Sequential(
+        nn.Conv2d(8, 24, 3), nn.GroupNorm(4, 24), nn.SiLU(), nn.Conv2d(24, 8, 3)
+    ).to(device)
+
+    def step(x):
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            loss = model(x).float().square().mean()
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, model.parameters())])
+
+    x = torch.randn(3, 8, 13, 10, device=device)
+    executor = stepgraph.compile(step, x, disabled_passes=disabled)
+    assert ("= aten::native_group_norm(" in executor.program()) == bool(disabled)
+    assert (executor(x) - step(x)).norm() < 2**-7 * step(x).norm()
 
 
 def test_an_index_out_of_range_fails_the_replay():

@@ -24,8 +24,12 @@ TEST(SplitConvolutions, GivesTheBiasAndEachGradientACall) {
     %5:f32[2] = aten::sum.dim_IntList(%3:f32[2,2,4,4], [0, 2, 3], false, none))calls");
 }
 
+Program before_loops(Program program) {
+  return put_channels_last(std::move(program), true);
+}
+
 TEST(ChannelsLast, MovesTheTemporariesThatOnlyTolerantCallsSee) {
-  expect_calls(put_channels_last,
+  expect_calls(before_loops,
                parse_program(images + fmt::format(R"(
     %3:bf16[2,4,4,4] = aten::_to_copy(%0:f32[2,4,4,4])
     %4:bf16[2,2,4,4] = aten::convolution(%3:bf16[2,4,4,4], %1:bf16[2,4,1,1], none, {})
@@ -42,10 +46,22 @@ TEST(ChannelsLast, MovesTheTemporariesThatOnlyTolerantCallsSee) {
     %7:bf16[2,2,4,4] = aten::flip(%5:bf16[2,2,4,4], [0]))calls");
 }
 
+TEST(ChannelsLast, MovesAGroupNormOnlyIfItBecomesLoops) {
+  const Program program = parse_program(
+      images +
+      fmt::format(R"(
+    %3:bf16[2,2,4,4] = aten::convolution(%0:bf16[2,4,4,4], %1:bf16[2,4,1,1], none, {})
+    %4:bf16[2,2,4,4], %5:bf16[2,1], %6:bf16[2,1] = {})",
+                  settings,
+                  "aten::native_group_norm(%3:bf16[2,2,4,4], none, none, 2, 2, 16, 1, 0.1)"));
+  EXPECT_THAT(to_text(before_loops(program)), testing::HasSubstr("%4:bf16[2,2,4,4]{32,1,8,2}"));
+  EXPECT_EQ(to_text(put_channels_last(program, false)), to_text(program));
+}
+
 TEST(ChannelsLast, LeavesFloat32) {
-  expect_no_change(put_channels_last, parse_program(images + fmt::format(R"(
+  expect_no_change(before_loops, parse_program(images + fmt::format(R"(
     %3:f32[2,2,4,4] = aten::convolution(%0:f32[2,4,4,4], %1:f32[2,4,1,1], none, {}))",
-                                                                         settings)));
+                                                                    settings)));
 }
 
 TEST(FormMatmuls, TakeInABiasAndAReluUnlessAnotherCallSeesTheSum) {

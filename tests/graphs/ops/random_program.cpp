@@ -1,5 +1,6 @@
 #include "stepgraph/tests/graphs/ops/random_program.h"
 
+#include <numeric>
 #include <random>
 
 #include <ATen/ATen.h>
@@ -95,6 +96,19 @@ Tensor resampled(X x) {
   return at::avg_pool2d(large * x.c.tanh().repeat({2, 2}), 2)[0][0];
 }
 
+// Each row is a pixel, so that a matrix by rows has its channels last.
+Tensor group_norm(X x) {
+  if (x.rows() < 8 || x.columns() == 0) return x.a;
+  const int64_t samples = x.rows() % 2 == 0 ? 2 : 1;
+  const auto wide = [&](const Tensor& tensor) {
+    return tensor.to(at::promote_types(x.a.scalar_type(), at::kFloat)).contiguous();
+  };
+  const Tensor images = wide(x.a.reshape({samples, -1, x.columns()}).transpose(1, 2));
+  const Tensor normed =
+      at::group_norm(images, std::gcd(x.columns(), 12), wide(x.scale), wide(x.shift), 1e-2);
+  return normed.transpose(1, 2).reshape(x.a.sizes());
+}
+
 const auto calls = std::to_array<Call>({
     {"add", [](X x) { return at::add(x.a, x.b, 0.5); }},
     {"sub", [](X x) { return 1 - (x.a - x.shift); }},
@@ -146,6 +160,7 @@ const auto rarer_calls = std::to_array<Call>({
      [](X x) { return x.b + at::huber_loss(x.a.tanh(), x.c.tanh(), at::Reduction::Mean, 0.5); }},
     {"normalize", [](X x) { return x.a / (at::linalg_vector_norm(x.a, 2, 1, true) + 1); }},
     {"statistics", statistics},
+    {"group_norm", group_norm},
     {"shifted", shifted},
     {"chosen", chosen},
     {"resampled", resampled},
