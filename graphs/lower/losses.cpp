@@ -27,16 +27,23 @@ void reduce(Site& site, int64_t reduction, const std::function<Value(Value, Valu
            });
 }
 
+// ATen rounds a mean's factor to the gradient's type. In fp16 a small one loses most of its digits.
+double factor_of(const Site& site, double factor) {
+  constexpr double least_normal = 0x1p-14;
+  need(site.result().dtype != DType::f16 || factor >= least_normal);
+  return factor;
+}
+
 void squared_error(Site& site) {
   reduce(site, site.integer(2), [](Value x, Value target) { return (x - target) * (x - target); });
 }
 
 void squared_error_backward(Site& site) {
   const auto count = static_cast<double>(site.tensor(1).numel());
+  const double factor = factor_of(site, site.integer(3) == mean ? 2 / count : 2);
   Builder b(site.result());
   const Value error = b.load(site.tensor(1)) - b.load(site.tensor(2));
-  b.store(site.result(),
-          error * (site.integer(3) == mean ? 2 / count : 2) * b.load(site.tensor(0)));
+  b.store(site.result(), error * factor * b.load(site.tensor(0)));
   site.emit(b);
 }
 
@@ -60,12 +67,12 @@ Rule huber_backward(bool divides) {
     const double limit = site.number(4);
     need(limit > 0);
     const double count = site.integer(3) == mean ? static_cast<double>(site.tensor(1).numel()) : 1;
+    const double factor = factor_of(site, 1 / count) / (divides ? limit : 1);
     Builder b(site.result());
     const Value error = b.load(site.tensor(1)) - b.load(site.tensor(2));
     const Value slope =
         apply(Op::minimum, {apply(Op::maximum, {error, error.like(-limit)}), error.like(limit)});
-    b.store(site.result(),
-            slope * (1 / (divides ? count * limit : count)) * b.load(site.tensor(0)));
+    b.store(site.result(), slope * factor * b.load(site.tensor(0)));
     site.emit(b);
   };
 }

@@ -72,7 +72,9 @@ Value variance(const Site& site, Value x) {
   const auto count = static_cast<double>(x.loop->columns);
   const double freedom = count - (site.given(2) ? site.number(2) : 1);
   need(freedom > 0);
-  const Value apart = x - row_sum(x) / count;
+  // A row of equal values must give exactly 0, as in ATen, though its sum rounds.
+  const Value lowered = x - row_max(x);
+  const Value apart = lowered - row_sum(lowered) / count;
   return row_sum(apart * apart) / freedom;
 }
 

@@ -93,6 +93,31 @@ def test_a_call_and_its_gradient_become_loops(device, name):
     torch.testing.assert_close(executor(), step())
 
 
+@pytest.mark.parametrize("length", [7, 100, 1000])
+def test_rows_of_equal_values_have_no_deviation_and_no_gradient(device, length):
+    x = torch.randn(50, 1, device=device).repeat(1, length).requires_grad_()
+
+    def step():
+        deviation = x.std(-1)
+        return deviation.detach(), *torch.autograd.grad(deviation.sum(), x)
+
+    executor = stepgraph.compile(step, device=device, check=False)
+    assert "= aten::std" not in executor.program()
+    assert not any(result.any() for result in executor())
+
+
+@pytest.mark.parametrize(
+    "loss", [functional.mse_loss, functional.huber_loss, functional.smooth_l1_loss]
+)
+def test_the_gradient_of_a_long_mean_in_fp16_equals_eager(device, loss):
+    x = torch.randn(1 << 10, 3001, device=device, dtype=torch.half, requires_grad=True)
+
+    def step():
+        return torch.autograd.grad(loss(x, torch.zeros_like(x)) * 2**15, x)[0]
+
+    torch.testing.assert_close(stepgraph.compile(step, device=device, check=False)(), step())
+
+
 @pytest.mark.parametrize("disabled", [[], ["loops"]])
 def test_group_norm_between_narrow_convolutions_equals_eager(device, disabled):
     model = nn.Sequential(
