@@ -85,6 +85,7 @@ std::map<std::string, std::string> variables_for(int rank, int ranks, int port,
       {"MASTER_ADDR", loopback},
       {"MASTER_PORT", std::to_string(port)},
       {"TORCHELASTIC_USE_AGENT_STORE", "True"},
+      {"TORCHELASTIC_RESTART_COUNT", "0"},
       {"NCCL_SOCKET_IFNAME", "lo"},
       {"NCCL_NET", "Socket"},
   });

@@ -21,7 +21,9 @@ Membership Membership::from_environment() {
           .host = environment.master_address,
           .port = environment.master_port.value_or(0),
           .store_is_hosted = environment.agent_store,
-          .agrees_on_epoch = environment.agent_store};
+          .generation = environment.restart_count,
+          .launcher_generation =
+              environment.agent_store ? std::optional(environment.restart_count) : std::nullopt};
 }
 
 void Membership::validate() const {

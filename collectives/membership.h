@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,9 +19,9 @@ struct Membership {
   std::string key;               ///< tells it from other groups in the store
   std::vector<int> world_ranks;  ///< its ranks' numbers among all, which messages use
 
-  /// In place of `generation`, the ranks tell restarts apart through the store. Making a
-  /// communicator then waits for all of them.
-  bool agrees_on_epoch = false;
+  /// Launchers on several nodes count restarts differently. So while `generation` is this, the
+  /// ranks tell restarts apart through the store, and making a communicator waits for all of them.
+  std::optional<int> launcher_generation;
 
   int world_rank(int member) const { return world_ranks.empty() ? member : world_ranks[member]; }
 

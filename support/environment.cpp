@@ -62,6 +62,7 @@ Environment Environment::read() {
       .master_address = text("MASTER_ADDR").value_or(""),
       .master_port = count("MASTER_PORT"),
       .agent_store = text("TORCHELASTIC_USE_AGENT_STORE") == "True",
+      .restart_count = count("TORCHELASTIC_RESTART_COUNT").value_or(0),
       .run_id = text("TORCHELASTIC_RUN_ID").value_or(""),
   };
 }

@@ -28,6 +28,7 @@ struct Environment {
   std::string master_address;      ///< MASTER_ADDR
   std::optional<int> master_port;  ///< MASTER_PORT
   bool agent_store = false;        ///< TORCHELASTIC_USE_AGENT_STORE
+  int restart_count = 0;           ///< TORCHELASTIC_RESTART_COUNT
   std::string run_id;              ///< TORCHELASTIC_RUN_ID
 
   /// Reads them now. Throws InputError for a value that makes no sense.

@@ -58,7 +58,7 @@ class Rendezvous::Connection {
         store_(Store::connect(membership.host, membership.port, timeout)) {
     prefix_ = membership.key;
     if (!prefix_.empty()) return;
-    if (membership.agrees_on_epoch) {
+    if (membership.generation == membership.launcher_generation) {
       prefix_ =
           fmt::format("stepgraph/epochs/{}/", agree_on_epoch(store_, membership, start, timeout));
       return;

@@ -11,7 +11,7 @@ Program split_convolutions(Program program);
 
 /// Lays out the temporaries round 16-bit convolutions with their channels last. Without
 /// `loops_follow`, group norm stays ATen's, and so keeps its layout.
-Program put_channels_last(Program program, bool loops_follow);
+Program put_channels_last(Program program, bool loops_follow = false);
 
 /// Hands matrix products to cuBLASLt, with their bias and ReLU.
 Program form_matmuls(Program program, bool keep_scopes);

@@ -41,8 +41,8 @@ class RendezvousTest : public testing::Test {
   }
 
   Membership launched(int rank, int size) const {
-    Membership membership = member(rank, size);
-    membership.agrees_on_epoch = true;
+    Membership membership = member(rank, size, /*generation=*/rank);
+    membership.launcher_generation = rank;
     return membership;
   }
 
