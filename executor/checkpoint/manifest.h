@@ -30,6 +30,8 @@ struct Scores {
   std::optional<double> loss;
   std::optional<double> best_validation_loss;
   std::optional<int64_t> best_validation_step;
+
+  bool operator==(const Scores&) const = default;
 };
 
 struct Manifest {

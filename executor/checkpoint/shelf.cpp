@@ -20,6 +20,13 @@ auto with_bytes(const fs::path& path, const Use& use) {
   return use(MappedFile(path).bytes());
 }
 
+fs::path place_aside(const fs::path& checkpoint, std::string_view why) {
+  fs::path aside = fmt::format("{}.{}", checkpoint.string(), why);
+  for (int more = 2; fs::exists(aside); ++more)
+    aside = fmt::format("{}.{}{}", checkpoint.string(), why, more);
+  return aside;
+}
+
 }  // namespace
 
 Manifest check(const fs::path& folder, bool weights_alone) {
@@ -78,10 +85,23 @@ std::optional<Found> Shelf::newest_whole(const OnDamage& on_damage) const {
 }
 
 fs::path Shelf::set_aside(const fs::path& checkpoint, std::string_view why) {
-  fs::path aside = fmt::format("{}.{}", checkpoint.string(), why);
-  for (int more = 2; fs::exists(aside); ++more)
-    aside = fmt::format("{}.{}{}", checkpoint.string(), why, more);
+  fs::path aside = place_aside(checkpoint, why);
   fs::rename(checkpoint, aside);
+  return aside;
+}
+
+fs::path Shelf::copy_aside(const fs::path& checkpoint, std::string_view why) {
+  fs::path aside = place_aside(checkpoint, why);
+  const fs::path draft = aside.string() + unfinished_suffix;
+  fs::remove_all(draft);
+  std::error_code unsupported;
+  fs::copy(checkpoint, draft, fs::copy_options::recursive | fs::copy_options::create_hard_links,
+           unsupported);
+  if (unsupported) {
+    fs::remove_all(draft);
+    fs::copy(checkpoint, draft, fs::copy_options::recursive);
+  }
+  fs::rename(draft, aside);
   return aside;
 }
 

@@ -42,6 +42,10 @@ class Shelf {
   static std::filesystem::path set_aside(const std::filesystem::path& checkpoint,
                                          std::string_view why);
 
+  /// Makes a copy under such a name, of hard links where it can, and returns that.
+  static std::filesystem::path copy_aside(const std::filesystem::path& checkpoint,
+                                          std::string_view why);
+
   /// Removes all but the newest `keep` and the best, and what an unfinished save has left. It
   /// points the links `latest` and `best` at theirs.
   void tidy(int64_t keep, std::optional<int64_t> best) const;

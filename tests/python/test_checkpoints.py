@@ -81,15 +81,18 @@ def test_a_new_run_never_overwrites_an_old_one(tmp_path):
 
 
 def test_only_a_restart_by_the_same_agent_resumes_without_the_flag(tmp_path):
-    def under(run_id):
-        return os.environ | {"TORCHELASTIC_RUN_ID": run_id, "TORCHELASTIC_RESTART_COUNT": "0"}
+    def under(run_id, restarts="0"):
+        return os.environ | {"TORCHELASTIC_RUN_ID": run_id, "TORCHELASTIC_RESTART_COUNT": restarts}
 
     train = ["train", step_file(tmp_path), "--steps=3", "--out"]
-    run(*train, tmp_path / "out", env=under("a"))
-    assert run(*train, tmp_path / "out", env=under("a"))["resumed_from"] == 3
+    failing = ["--set=optimizer.lr=1e38", "--set=checkpoints=0"]
+    run(*train, tmp_path / "out", *failing, env=under("a"), code=1)
     run(*train, tmp_path / "out", env=under("b"), code=2)
-    twice = ["sh", "-c", '"$@" > /dev/null && "$@"; exit $?', "script"]
-    answer = run(*train, tmp_path / "other", env=under("a"), before=twice, code=2)
+    assert run(*train, tmp_path / "out", env=under("a"))["steps"] == 3
+    run(*train, tmp_path / "out", env=under("a"), code=2)  # a second launch by one program
+    assert run(*train, tmp_path / "out", env=under("a", "1"))["resumed_from"] == 3
+    twice = ["sh", "-c", '"$@" > /dev/null; "$@"; exit $?', "script"]
+    answer = run(*train, tmp_path / "other", *failing, env=under("a"), before=twice, code=2)
     assert "--resume" in answer["error"]
 
 
@@ -280,13 +283,14 @@ def test_a_best_checkpoint_that_is_gone_gives_way(tmp_path):
     assert (tmp_path / "checkpoints/best").readlink().name == "step-00000101"
 
 
-@pytest.mark.parametrize("change", ["values", "share"])
-def test_the_best_gives_way_when_other_rows_are_held_out(tmp_path, change):
+@pytest.mark.parametrize(("change", "end"), [("values", 3), ("share", 3), ("values", 2)])
+def test_the_best_gives_way_when_other_rows_are_held_out(tmp_path, change, end):
     text = """
     data: {file: rows.csv, target: y, batch: 2, validation: 0.2}
     model: [linear: 1]
     loss: mse
     optimizer: {type: sgd, lr: 0}
+    checkpoints: {keep: 1}
     """
     train = ["train", step_file(tmp_path, text), "--resume", "--out", tmp_path / "out"]
     (tmp_path / "rows.csv").write_text("x,y\n" + "1,20\n" * 8 + "1,2\n" * 2)
@@ -297,10 +301,18 @@ def test_the_best_gives_way_when_other_rows_are_held_out(tmp_path, change):
         (tmp_path / "rows.csv").write_text("x,y\n" + "1,30\n" * 10)
     else:
         train.append("--set=data.validation=0.5")
-    answer = run(*train, "--steps=3")
-    assert answer["best_validation_step"] == 3
+    answer = run(*train, f"--steps={end}")
+    assert answer["best_validation_step"] == end
     assert "other held-out rows" in answer["said"]
-    assert (tmp_path / "out/checkpoints/best").readlink().name == "step-00000003"
+    assert (tmp_path / "out/checkpoints/best").readlink().name == f"step-{end:08}"
+    answer = run(*train, "--steps=4")
+    assert answer["best_validation_step"] == end
+    assert "other held-out rows" not in answer["said"]
+    former = "step-00000001.former-best"
+    assert checkpoints(tmp_path / "out") == [former, f"step-{end:08}", "step-00000004"]
+    executor = load(train[1])
+    executor.load(tmp_path / "out/checkpoints" / former)
+    assert executor.steps == 1
 
 
 def test_columns_in_another_order_are_refused(tmp_path):

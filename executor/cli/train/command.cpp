@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -59,15 +62,16 @@ std::string agreed_held_out(const Job& job) {
   return job.communicator() ? job.communicator()->exchange(own).front() : own;
 }
 
-// A checkpoint without the checksum still has the count.
+// A checkpoint without the checksum still has the count and the scale.
 bool holds_out_other_rows(const Job& job, const std::string& held_out,
                           const checkpoint::Manifest& manifest) {
-  const auto differs = [&](const char* name, const std::string& now) {
-    return manifest.settings.contains(name) && manifest.settings.at(name) != now;
-  };
-  return differs(checkpoint::held_out_setting, held_out) ||
-         differs(checkpoint::held_out_count_setting,
-                 std::to_string(job.dataset().rows(Split::validation)));
+  const auto& before = manifest.settings;
+  if (before.contains(checkpoint::held_out_setting))
+    return before.at(checkpoint::held_out_setting) != held_out;
+  const auto now = checkpoint::settings_of(job);
+  return std::ranges::any_of(
+      std::array{checkpoint::held_out_count_setting, checkpoint::scale_setting},
+      [&](const char* name) { return before.contains(name) && before.at(name) != now.at(name); });
 }
 
 // Measured on other rows, or without its checkpoint, the best so far would keep a higher loss from
@@ -76,18 +80,19 @@ checkpoint::Scores scores_of(const Context& context, const Job& job, const std::
                              const checkpoint::Found& found) {
   const checkpoint::Scores& scores = found.manifest.scores;
   if (!scores.best_validation_step) return scores;
-  if (holds_out_other_rows(job, held_out, found.manifest)) {
+  const int64_t step = *scores.best_validation_step;
+  const std::filesystem::path best = checkpoint::Shelf(found.folder.parent_path()).place_of(step);
+  if (!std::filesystem::exists(best)) {
+    context.console.note(fmt::format(
+        "The best checkpoint, of step {}, is gone. The next validation becomes the best.", step));
+  } else if (!holds_out_other_rows(job, held_out, found.manifest)) {
+    return scores;
+  } else if (job.rank() == 0) {
     context.console.note(
-        fmt::format("The best validation loss, of step {}, was on other held-out rows. The next "
-                    "validation becomes the best.",
-                    *scores.best_validation_step));
-    return {scores.loss};
+        fmt::format("The best validation loss, of step {}, was on other held-out rows. Its "
+                    "checkpoint stays as {}, and the next validation becomes the best.",
+                    step, checkpoint::Shelf::copy_aside(best, "former-best").filename().string()));
   }
-  const checkpoint::Shelf shelf(found.folder.parent_path());
-  if (std::filesystem::exists(shelf.place_of(*scores.best_validation_step))) return scores;
-  context.console.note(
-      fmt::format("The best checkpoint, of step {}, is gone. The next validation becomes the best.",
-                  *scores.best_validation_step));
   return {scores.loss};
 }
 
@@ -204,6 +209,7 @@ int train_command(const Context& context) {
   console.print(summary_of(outcome, job->steps(), step_seconds));
   const std::string saved = folder ? folder->shelf().place_of(job->steps()).string() : "";
   if (folder) {
+    if (!outcome.interrupted) folder->mark_ended();
     console.print(fmt::format("The checkpoint is {}, and the report {}.{}\n", saved,
                               (folder->path() / RunFolder::page_name).string(),
                               outcome.interrupted ? " Add --resume to go on." : ""));

@@ -74,7 +74,9 @@ void Record::save(const checkpoint::Scores& scores) {
     folder_->shelf().tidy(job_.file().checkpoints.keep, scores.best_validation_step);
   };
   if (std::exchange(saved_step_, job_.steps()) == job_.steps()) {
-    if (folder_ != nullptr) tidy();
+    if (folder_ == nullptr) return;
+    rescore(scores);
+    tidy();
     return;
   }
   std::optional<checkpoint::Snapshot> snapshot = checkpoint::take_snapshot(job_);
@@ -88,6 +90,17 @@ void Record::save(const checkpoint::Scores& scores) {
     checkpoint::write(std::move(taken), place);
     tidy();
   });
+}
+
+// A run that is resumed at its last step validates again, perhaps on other rows.
+void Record::rescore(const checkpoint::Scores& scores) const {
+  const std::filesystem::path path =
+      folder_->shelf().place_of(job_.steps()) / checkpoint::manifest_name;
+  checkpoint::Manifest manifest = checkpoint::parse_manifest(MappedFile(path).bytes(), path);
+  if (manifest.scores == scores) return;
+  manifest.scores = scores;
+  manifest.settings[checkpoint::held_out_setting] = held_out_;
+  write_atomically(path, to_text(manifest));
 }
 
 void Record::finish() {

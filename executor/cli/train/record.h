@@ -17,7 +17,7 @@ class Record {
   /// `saved_step` is that of the checkpoint that the job was restored from. `held_out` is the
   /// checksum of the rows that the scores are measured on.
   Record(Job& job, const RunFolder* folder, report::Page page, std::optional<int64_t> saved_step,
-         std::string held_out);
+         std::string held_out = "");
 
   void log(report::Scalars scalars);
   void add_step_time(double seconds) { page_.step_us.add(1e6 * seconds); }
@@ -35,6 +35,7 @@ class Record {
   void finish();
 
  private:
+  void rescore(const checkpoint::Scores& scores) const;
   void write_page();
 
   Job& job_;

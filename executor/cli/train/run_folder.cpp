@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* lock_name = ".lock";
 constexpr const char* launcher_name = ".launcher";
+constexpr const char* running = "running";
 
 // The parent's id and the time at which it started, since containers repeat the ids. Then
 // torchrun's name for the run.
@@ -42,11 +43,22 @@ bool parent_is_agent() {
 }
 
 // torchrun's agent stays the parent of the ranks that it starts again. So a restart can tell its
-// own first attempt from an old run that the first attempt was refused. Its count of restarts
-// is no help, since that stays 0 where the rank that failed was another agent's.
+// own first attempt from an old run that the first attempt was refused. The count of restarts
+// stays the same where the rank that failed was another agent's. It also does where one program
+// launches two runs, but then the first has ended.
 bool is_own_restart(const fs::path& path) {
-  return parent_is_agent() && fs::exists(path / launcher_name) &&
-         MappedFile(path / launcher_name).bytes() == launcher();
+  std::ifstream file(path / launcher_name);
+  std::string writer;
+  int restarts = 0;
+  std::string state;
+  std::getline(file, writer) >> restarts >> state;
+  return writer == launcher() &&
+         (Environment::read().restart_count > restarts || (state == running && parent_is_agent()));
+}
+
+void write_launcher(const fs::path& path, const char* state) {
+  write_atomically(path / launcher_name, fmt::format("{}\n{} {}\n", launcher(),
+                                                     Environment::read().restart_count, state));
 }
 
 }  // namespace
@@ -85,7 +97,11 @@ RunFolder::RunFolder(fs::path path, bool resume) : path_(std::move(path)) {
                                  path_.string()));
   }
   check(path_, resume);
-  write_atomically(path_ / launcher_name, launcher());
+  write_launcher(path_, running);
+}
+
+void RunFolder::mark_ended() const {
+  write_launcher(path_, "ended");
 }
 
 std::optional<checkpoint::Found> RunFolder::newest_checkpoint(const Console& console) const {

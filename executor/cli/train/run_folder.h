@@ -26,6 +26,9 @@ class RunFolder {
   const std::filesystem::path& path() const { return path_; }
   checkpoint::Shelf shelf() const { return checkpoint::Shelf(path_ / checkpoint::Shelf::name); }
 
+  /// The run has taken its last step, so the same launcher's next one is a new run.
+  void mark_ended() const;
+
   /// Names the newer ones, which are damaged, and sets them aside.
   std::optional<checkpoint::Found> newest_checkpoint(const Console& console) const;
 

@@ -42,9 +42,14 @@ int64_t next_multiple(int64_t step, int64_t every, int64_t limit) {
   return every > 0 ? std::min(step - step % every + every, limit) : limit;
 }
 
+class NotFinite : public Error {
+ public:
+  using Error::Error;
+};
+
 void check_finite(double loss, const char* name, int64_t step) {
   if (std::isfinite(loss)) return;
-  throw Error(
+  throw NotFinite(
       fmt::format("The {} is {} at step {}. Lower optimizer.lr, set optimizer.clip or "
                   "optimizer.skip, or scale the inputs down.",
                   name, std::isnan(loss) ? "not a number" : "infinite", step));
@@ -76,10 +81,10 @@ class Trainer {
       bool is_best = false;
       try {
         is_best = job_.steps() >= to_validate && validate();
-      } catch (const CollectiveError&) {
-        throw;
-      } catch (const std::exception&) {
-        if (is_due) save_before_failing();
+      } catch (const std::exception& error) {
+        // A save needs all ranks, and only the loss is sure to be the same on all.
+        if (is_due && (job_.ranks() == 1 || dynamic_cast<const NotFinite*>(&error) != nullptr))
+          save_before_failing();
         throw;
       }
       if (is_due || (is_best && record_ != nullptr)) {
@@ -102,19 +107,12 @@ class Trainer {
       }
     };
     attempt([&] {
-      if (!all_ranks_say("the validation failed")) return;
       executor_.synchronize();
       record_->save(outcome_.scores);
       attempt([&] { record_->finish(); });
-      all_ranks_say("the save has ended");  // a launcher kills all soon after one has failed
+      // A launcher kills all ranks soon after one has failed.
+      if (job_.communicator()) job_.communicator()->exchange("saved");
     });
-  }
-
-  // Through the store, where a rank that took another path costs an error or the timeout. A
-  // collective of the save could pair up with one of that rank's.
-  bool all_ranks_say(const std::string& word) const {
-    return !job_.communicator() ||
-           std::ranges::count(job_.communicator()->exchange(word), word) == job_.ranks();
   }
 
   Wish train_until(int64_t end) {
