@@ -14,7 +14,7 @@ find_library(STEPGRAPH_YAML_CPP yaml-cpp REQUIRED)
 function(stepgraph_objects name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" ${ARGN})
   set(plain ${sources})
-  string(JOIN "|" without_torch ^support/ tests/support/text kernels/ "graphs/(program|passes|plan|loops|lower|fusion)/"
+  string(JOIN "|" without_torch ^support/ tests/support/text kernels/ "graphs/(program|passes|plan|loops|lower|fusion|products)/"
          "executor/(comparison|stepfile/|data/(csv/|row_order|text_file)|optim/schedule)"
          "executor/(report/|checkpoint/(manifest|shelf)|formats/(array|npy|safetensors|tokens))"
          "executor/cli/(train/run_folder|command_line|console|progress|request)"

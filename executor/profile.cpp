@@ -45,7 +45,7 @@ double copy_rate(c10::Device device) {
 
 double product_rate(c10::Device device, DType type, bool tf32) {
   const int64_t side = device.is_cuda() ? 8192 : 256;
-  const MathModeGuard math({.tf32_matmul = tf32});
+  const MathModeGuard math({.tf32_matmul = tf32 && device.is_cuda()});
   const auto options = at::dtype(to_scalar_type(type)).device(device);
   const at::Tensor matrix = at::arange(side * side, device).sin().to(options).view({side, side});
   at::Tensor result = at::empty_like(matrix);

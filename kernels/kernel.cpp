@@ -49,6 +49,10 @@ Loaded& entry_for(int gpu, const KernelSource& source) {
 
 }  // namespace
 
+int compute_capability() {
+  return capability_of(current_gpu());
+}
+
 Kernel Kernel::load(const KernelSource& source) {
   const int gpu = current_gpu();
   const std::scoped_lock lock(loading);
@@ -77,20 +81,38 @@ void Kernel::load_all(const std::vector<KernelSource>& sources) {
   for (size_t i = 0; i < images.size(); ++i) entries[i]->image = std::move(images[i]);
 }
 
+cudaGraphNode_t Kernel::add_to(cudaGraph_t graph, Grid grid, void** parameters) const {
+  const cudaKernelNodeParams launch{.func = kernel_,
+                                    .gridDim = dim3(grid.blocks),
+                                    .blockDim = dim3(grid.threads),
+                                    .kernelParams = parameters};
+  cudaGraphNode_t node = nullptr;
+  check_cuda(cudaGraphAddKernelNode(&node, graph, nullptr, 0, &launch),
+             "adding a kernel to a graph");
+  return node;
+}
+
 void Kernel::launch_with(Grid grid, cudaStream_t stream, void** parameters) const {
   if (grid.shared_bytes > 0) {
     check_cuda(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     grid.shared_bytes),
                "reserving shared memory");
   }
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
+  std::vector<cudaLaunchAttribute> attributes;
+  if (grid.early && can_start_early_) {
+    attributes.push_back({.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                          .val = {.programmaticStreamSerializationAllowed = 1}});
+  }
+  if (grid.cluster > 1) {
+    attributes.push_back({.id = cudaLaunchAttributeClusterDimension,
+                          .val = {.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1}}});
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream,
-                                  .attrs = &early,
-                                  .numAttrs = grid.early && can_start_early_ ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = static_cast<unsigned>(attributes.size())};
   check_cuda(cudaLaunchKernelExC(&config, kernel_, parameters), "launching a kernel");
 }
 

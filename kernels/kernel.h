@@ -20,7 +20,11 @@ struct Grid {
   int shared_bytes = 0;
   /// It calls `await_earlier_kernels`, so it may start before they end.
   bool early = false;
+  int cluster = 1;  ///< blocks that start together and reach each other's shared memory
 };
+
+/// Of the current GPU, as 90 for 9.0.
+int compute_capability();
 
 /// A kernel that stays loaded until the process ends.
 class Kernel {
@@ -38,6 +42,8 @@ class Kernel {
 
   /// Takes the address of each parameter.
   void launch_with(Grid grid, cudaStream_t stream, void** parameters) const;
+  /// The same as a node of a graph, with no edges yet.
+  cudaGraphNode_t add_to(cudaGraph_t graph, Grid grid, void** parameters) const;
 
  private:
   Kernel(cudaKernel_t kernel, bool can_start_early)

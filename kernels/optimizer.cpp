@@ -30,6 +30,10 @@ KernelSource update_kernel(Element element, int moments, int capacity) {
   return named(fmt::format("update<{}, {}, {}>", type_of(element), moments, capacity));
 }
 
+KernelSource rows_kernel(int moments, bool marked, int capacity) {
+  return named(fmt::format("update_rows<{}, {}, {}>", moments, marked, capacity));
+}
+
 KernelSource tensor_kernel(std::string_view name, Element element, int capacity) {
   return named(fmt::format("{}<{}, {}>", name, type_of(element), capacity));
 }
@@ -68,6 +72,16 @@ void launch_update(const std::vector<device::UpdateItem>& items, Element element
                spread(items), stream, factor, gates);
 }
 
+void launch_update_rows(const std::vector<device::RowsItem>& items, int moments, bool marked,
+                        cudaStream_t stream) {
+  std::vector<Portion<device::RowsItem>> shares;
+  shares.reserve(items.size());
+  for (const auto& item : items)
+    shares.push_back({item, blocks_for(item.count, device::row_quads_each(marked))});
+  launch_table([&](int capacity) { return rows_kernel(moments, marked, capacity); }, shares,
+               stream);
+}
+
 int partial_sums(int64_t count) {
   return blocks_for(count, device::squares_each_block / block_elements);
 }
@@ -100,6 +114,9 @@ std::vector<KernelSource> optimizer_kernels(int capacity) {
     kernels.push_back(tensor_kernel("scale", element, capacity));
     for (int moments = device::plain_sgd; moments <= device::amsgrad; ++moments) {
       kernels.push_back(update_kernel(element, moments, capacity));
+      if (element != Element::f32) continue;
+      for (const bool marked : {false, true})
+        kernels.push_back(rows_kernel(moments, marked, capacity));
     }
   }
   return kernels;

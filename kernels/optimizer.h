@@ -20,6 +20,10 @@ void launch_advance(const std::vector<device::AdvanceItem>& items, int moments, 
 void launch_update(const std::vector<device::UpdateItem>& items, Element element, int moments,
                    const double* factor, const device::Gates* gates, cudaStream_t stream);
 
+/// Updates the rows with marks, or else those without, and then zeroes the others' gradients.
+void launch_update_rows(const std::vector<device::RowsItem>& items, int moments, bool marked,
+                        cudaStream_t stream);
+
 /// How many partial sums a tensor of `count` elements gives.
 int partial_sums(int64_t count);
 void launch_sum_squares(const std::vector<device::TensorItem>& items, Element element,

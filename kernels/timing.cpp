@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "stepgraph/support/cuda.h"
+#include "stepgraph/kernels/matmul.h"
+#include "stepgraph/kernels/sources.h"
+#include "stepgraph/support/checksum.h"
 
 namespace stepgraph {
 namespace {
@@ -12,8 +14,8 @@ constexpr std::string_view doing = "timing a kernel";
 constexpr double enough_microseconds = 200;
 constexpr int most_repeats = 24;
 
-CudaGraphExec capture(const std::function<void(cudaStream_t)>& launch, int repeats,
-                      cudaStream_t stream) {
+CudaGraph capture(const std::function<void(cudaStream_t)>& launch, int repeats,
+                  cudaStream_t stream) {
   check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), doing);
   cudaGraph_t raw = nullptr;
   try {
@@ -24,13 +26,16 @@ CudaGraphExec capture(const std::function<void(cudaStream_t)>& launch, int repea
     throw;
   }
   check_cuda(cudaStreamEndCapture(stream, &raw), doing);
-  const CudaGraph graph(raw);
-  cudaGraphExec_t executable = nullptr;
-  check_cuda(cudaGraphInstantiate(&executable, raw), doing);
-  return CudaGraphExec(executable);
+  return CudaGraph(raw);
 }
 
 }  // namespace
+
+std::string timing_platform() {
+  uint32_t checksum = 0;
+  for (const DeviceSource& source : device_sources()) checksum = crc32c(source.text, checksum);
+  return Matmul::platform() + ", device code " + std::to_string(checksum);
+}
 
 // The launches are queued together, so that only the first, which does not count, waits for the
 // host.
@@ -51,18 +56,23 @@ double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStrea
   return 1e3 * least;
 }
 
-double time_in_graph(const std::function<void(cudaStream_t)>& launch, cudaStream_t after) {
-  const CudaStream stream = make_stream();
-  order_streams(after, stream.get());
+double time_repeated(const std::function<CudaGraph(int)>& capture, cudaStream_t stream) {
   const auto time = [&](int repeats, int runs) {
-    const CudaGraphExec graph = capture(launch, repeats, stream.get());
-    const auto replay = [&](cudaStream_t on) {
-      check_cuda(cudaGraphLaunch(graph.get(), on), doing);
-    };
-    return time_on_stream(replay, stream.get(), runs) / repeats;
+    cudaGraphExec_t raw = nullptr;
+    check_cuda(cudaGraphInstantiate(&raw, capture(repeats).get()), doing);
+    const CudaGraphExec graph(raw);
+    const auto replay = [&](cudaStream_t on) { check_cuda(cudaGraphLaunch(raw, on), doing); };
+    return time_on_stream(replay, stream, runs) / repeats;
   };
   return time(
       static_cast<int>(std::clamp<double>(enough_microseconds / time(1, 1), 1, most_repeats)), 3);
+}
+
+double time_in_graph(const std::function<void(cudaStream_t)>& launch, cudaStream_t after) {
+  const CudaStream stream = make_stream();
+  order_streams(after, stream.get());
+  return time_repeated([&](int repeats) { return capture(launch, repeats, stream.get()); },
+                       stream.get());
 }
 
 }  // namespace stepgraph

@@ -1,15 +1,22 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
-#include <cuda_runtime_api.h>
+#include "stepgraph/support/cuda.h"
 
 namespace stepgraph {
+
+/// The current GPU, cuBLASLt and the device code, for which a remembered time holds.
+std::string timing_platform();
 
 /// The least of a few GPU times of what `launch` puts on `stream`, in microseconds. It waits for
 /// them.
 double time_on_stream(const std::function<void(cudaStream_t)>& launch, cudaStream_t stream,
                       int runs = 3);
+
+/// The GPU time of one repeat of some work, in microseconds. `capture` makes a graph of that many.
+double time_repeated(const std::function<CudaGraph(int repeats)>& capture, cudaStream_t stream);
 
 /// The GPU time of what `launch` puts on a stream, in microseconds, as one of many in a graph. The
 /// work runs several times, after all that `after` holds, and has ended when this returns.

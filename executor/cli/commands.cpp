@@ -100,6 +100,10 @@ Json plan_object(const Plan& plan) {
                       {"temporary_bytes", memory.bytes(value_region)},
                       {"unshared_bytes", memory.unshared_bytes},
                       {"workspace_bytes", memory.bytes(workspace_region)}};
+  object["candidates"] = Json::array();
+  for (const auto& [name, microseconds, chosen] : schedule.trials) {
+    object["candidates"].push_back({{"name", name}, {"us", microseconds}, {"chosen", chosen}});
+  }
   object["notes"] = schedule.notes;
   return object;
 }
@@ -113,7 +117,8 @@ Json comparison_object(const Comparison& comparison) {
 
 std::vector<std::string> topologies_of(const StepFile& file) {
   std::vector<std::string> names;
-  for (const Topology topology : {Topology::serial, Topology::overlap, Topology::parallel}) {
+  for (const Topology topology :
+       {Topology::serial, Topology::overlap, Topology::parallel, Topology::measured}) {
     names.emplace_back(name_of(topology));
   }
   const StreamOptions& streams = file.streams;

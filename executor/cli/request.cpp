@@ -165,8 +165,8 @@ void check_names(const Request& request) {
   if (!request.device.empty()) check_choice("device", request.device, {"cpu", "cuda"});
   std::vector<std::string> choices{request.command == Command::bench ? eager_name
                                                                      : all_topologies_name};
-  for (const Topology topology :
-       {Topology::serial, Topology::overlap, Topology::parallel, Topology::custom}) {
+  for (const Topology topology : {Topology::serial, Topology::overlap, Topology::parallel,
+                                  Topology::custom, Topology::measured}) {
     choices.emplace_back(name_of(topology));
   }
   for (const std::string& name : request.names) check_choice("topology", name, choices);

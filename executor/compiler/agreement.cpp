@@ -215,6 +215,17 @@ bool any_rank(bool yes, const std::vector<std::shared_ptr<Communicator>>& commun
   return yes;
 }
 
+double largest_of_ranks(double own,
+                        const std::vector<std::shared_ptr<Communicator>>& communicators) {
+  for (const auto& communicator : communicators) {
+    for (const std::string& text :
+         communicator->engine().exchange(agreement_purpose, nlohmann::json(own).dump())) {
+      own = std::max(own, nlohmann::json::parse(text).get<double>());
+    }
+  }
+  return own;
+}
+
 void excuse_from_agreement(const std::string& error) {
   for (const auto& communicator : Communicator::all()) {
     Engine& engine = communicator->engine();

@@ -18,6 +18,9 @@ namespace stepgraph {
 void compare_collectives(const DryRun::Uses& uses, const Program& recorded, const Program& planned);
 /// Whether any rank of these communicators says yes.
 bool any_rank(bool yes, const std::vector<std::shared_ptr<Communicator>>& communicators);
+/// The largest of the ranks' numbers.
+double largest_of_ranks(double own,
+                        const std::vector<std::shared_ptr<Communicator>>& communicators);
 /// Waits until all ranks have their graphs.
 void confirm_compiled(const DryRun::Uses& uses);
 

@@ -4,13 +4,13 @@
 #include <cmath>
 #include <limits>
 #include <map>
-#include <mutex>
 #include <span>
 
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
 #include "stepgraph/executor/compiler/agreement.h"
+#include "stepgraph/executor/compiler/state.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
@@ -19,51 +19,9 @@
 namespace stepgraph {
 namespace {
 
-enum class Kind : uint8_t { outputs, state, gradients, moments, updates };
+using namespace state;
+
 constexpr std::array kind_names{"outputs", "state", "gradients", "moments", "updates"};
-
-struct Item {
-  Kind kind = Kind::state;
-  std::string name;
-  at::Tensor tensor;
-};
-
-// Each outside buffer that the step writes, as a vector.
-std::vector<Item> state_of(const StepContext& context, const Variant& variant) {
-  using own_calls::Update;
-  const auto& [program, storages, tensors, scalars] = variant.recorded;
-  std::map<int, Item> items;
-  for (const Node& node : program.nodes) {
-    for (size_t place = 0; place < node.arguments.size(); ++place) {
-      for_each_view({node.arguments[place]}, [&](const View& view) {
-        const Buffer& buffer = program.buffers[view.buffer];
-        if (buffer.role != Buffer::Role::outside || !(view.written || context.options.as_is))
-          return;
-        const c10::Storage& storage = storages[view.buffer];
-        const View whole{
-            .dtype = view.dtype, .sizes = {buffer.bytes / size_of(view.dtype)}, .strides = {1}};
-        Item& item = items[view.buffer];
-        if (!item.tensor.defined()) {
-          item = {variant.gradients.is_home(storage.data()) ? Kind::gradients : Kind::state,
-                  "what " + node.label() + " changes", tensor_on(storage, whole)};
-        }
-        if (node.op == Update::op && place == Update::parameters) item.kind = Kind::updates;
-        if (node.op == Update::op && place == Update::moments) item.kind = Kind::moments;
-      });
-    }
-  }
-  std::vector<Item> state;
-  for (auto& [buffer, item] : items) {
-    if (item.tensor.storage().data() != context.gates.storage().data())
-      state.push_back(std::move(item));
-  }
-  for (const at::Tensor& tensor : context.options.hidden_state) {
-    if (tensor.is_non_overlapping_and_dense() && !variant.outside.touches(tensor)) {
-      state.push_back({Kind::state, "a tensor of hidden_state", tensor.variable_data()});
-    }
-  }
-  return state;
-}
 
 // The state, then what a run returned and the inputs that it wrote.
 struct Outcome {
@@ -149,7 +107,7 @@ class Checker {
   void note_precision(const Node& node) {
     const bool multiplies = node.op.find("mm") != std::string::npos;
     const bool convolves = node.op.find("conv") != std::string::npos;
-    coarse_ = coarse_ || (multiplies && node.math.tf32_matmul) ||
+    coarse_ = coarse_ || (multiplies && node.math.tf32_matmul && context_.device.is_cuda()) ||
               (convolves && node.math.tf32_convolution) ||
               (node.op == own_calls::AllReduce::op &&
                *node.arguments[own_calls::AllReduce::bf16].get<bool>());
@@ -179,20 +137,14 @@ class Checker {
     for (const int i : variant_.written_inputs) {
       if (!inputs.empty()) now.tensors.push_back(inputs[i]);
     }
-    for (at::Generator generator : variant_.generators) {
-      const std::scoped_lock lock(generator.mutex());
-      now.generators.push_back(generator.get_state());
-    }
+    now.generators = states_of(variant_.generators);
     return now;
   }
 
   // Returns fresh inputs.
   std::vector<at::Tensor> go_back_to(const Outcome& start) const {
     for (size_t i = 0; i < state_count_; ++i) items_[i].tensor.copy_(start.tensors[i]);
-    for (size_t i = 0; i < start.generators.size(); ++i) {
-      const std::scoped_lock lock(variant_.generators[i].mutex());
-      variant_.generators[i].set_state(start.generators[i]);
-    }
+    set_states(variant_.generators, start.generators);
     std::vector<at::Tensor> inputs(inputs_.size());
     for (size_t i = 0; i < inputs.size(); ++i)
       inputs[i] = at::empty_like(variant_.inputs[i]).copy_(inputs_[i]);

@@ -12,9 +12,11 @@
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/check.h"
 #include "stepgraph/executor/compiler/failures.h"
+#include "stepgraph/executor/compiler/measure.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/run/scratch.h"
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/support/error.h"
 
@@ -71,10 +73,16 @@ class Compilation {
   std::unique_ptr<Variant> run() && {
     take_in_state();
     record();
-    schedule();
-    agree();
-    capture();
-    confirm_compiled(uses_);
+    const CompileOptions& options = context_.options;
+    Measured chosen{{options.streams, passes_.bucket_bytes, options.timeline, options.run_ahead}};
+    if (options.streams.topology == Topology::measured && !options.as_is) {
+      chosen = measure_topology(context_, *variant_, uses_, chosen.settings,
+                                std::bind_front(&Compilation::build, this));
+    }
+    build(chosen.settings, context_.arena);
+    variant_->plan.schedule.trials = std::move(chosen.trials);
+    if (on_gpu()) variant_->parts.clear();
+    whole_run_.reset();
     if (context_.options.check) {
       check_against_eager(context_, *variant_);
       confirm_compiled(uses_);
@@ -89,6 +97,13 @@ class Compilation {
 
  private:
   bool on_gpu() const { return context_.device.is_cuda(); }
+
+  void build(const BuildSettings& settings, Arena& arena) {
+    schedule(settings);
+    agree();
+    capture(settings, arena);
+    confirm_compiled(uses_);
+  }
 
   // On the caller's stream, which this memory goes back to.
   void take_in_state() {
@@ -203,7 +218,20 @@ class Compilation {
     }
   }
 
-  void schedule() {
+  Program optimised(int64_t bucket_bytes) const {
+    const OnCompileStream on_compile_stream(context_.device);
+    const Program& recorded = variant_->recorded.program;
+    PassOptions options = passes_;
+    options.bucket_bytes = bucket_bytes;
+    if (on_gpu() && !options.target.time) options.target = gpu_target(context_.device);
+    if (std::ranges::any_of(recorded.nodes,
+                            [](const Node& node) { return node.math.deterministic; })) {
+      options.target.time = nullptr;
+    }
+    return run_passes(recorded, options);
+  }
+
+  void schedule(const BuildSettings& settings) {
     Plan& plan = variant_->plan;
     if (context_.options.as_is) {
       if (!uses_.empty()) {
@@ -215,8 +243,10 @@ class Compilation {
       plan.schedule = schedule_streams(plan.program, {.topology = Topology::serial});
       return;
     }
-    plan.program = run_passes(variant_->recorded.program, passes_);
-    plan.schedule = schedule_streams(plan.program, context_.options.streams);
+    plan.program = optimised(settings.bucket_bytes);
+    plan.schedule = schedule_streams(plan.program, settings.streams);
+    bindings_.storages = variant_->recorded.storages;
+    variant_->gates = 0;
     variant_->copies = WeightCopies(plan.program, bindings_, context_.optimizers);
     for (const Node& node : plan.program.nodes) {
       if (node.op == own_calls::Gate::op) ++variant_->gates;
@@ -284,7 +314,7 @@ class Compilation {
     variant_->collectives = StepCollectives(uses_);
   }
 
-  void capture() {
+  void capture(const BuildSettings& settings, Arena& arena) {
     const CompileOptions& options = context_.options;
     Plan& plan = variant_->plan;
     Survey survey;
@@ -294,28 +324,25 @@ class Compilation {
       prepare_calls(plan.program, context_.device);
       survey = survey_allocations(plan.program, bindings_);
     }
-    plan.memory = place_memory(plan.program, plan.schedule, survey, context_.arena.segments());
+    plan.memory = place_memory(plan.program, plan.schedule, survey, arena.segments());
     try {
-      context_.arena.grow(plan.memory);
+      arena.grow(plan.memory);
     } catch (const c10::OutOfMemoryError&) {
       report_plan_out_of_memory(plan, context_.device);
     }
 
-    if (options.timeline) {
-      bindings_.clock = variant_->clock =
-          at::zeros({first_readings + std::ssize(plan.program.nodes)},
-                    at::dtype(at::kLong).device(context_.device));
-    }
+    bindings_.clock = variant_->clock =
+        settings.timeline ? at::zeros({first_readings + std::ssize(plan.program.nodes)},
+                                      at::dtype(at::kLong).device(context_.device))
+                          : at::Tensor();
     if (!on_gpu()) {
-      variant_->runner = make_cpu_runner(plan, bindings_, context_.arena, options.order_seed);
+      variant_->runner = make_cpu_runner(plan, bindings_, arena, options.order_seed);
       return;
     }
     variant_->collectives.check();
     const StepCollectives::Scope scope(variant_->collectives);
     const AsIsParts parts(&variant_->parts);
-    variant_->runner = make_gpu_runner(plan, survey, bindings_, context_.arena, options.run_ahead);
-    variant_->parts.clear();
-    whole_run_.reset();
+    variant_->runner = make_gpu_runner(plan, survey, bindings_, arena, settings.slots);
     check_cuda(cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream()), "compiling");
   }
 

@@ -4,33 +4,69 @@
 
 #include <ATen/ATen.h>
 
+#include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
 
 namespace stepgraph {
 
-WeightCopies::WeightCopies(const Program& program, Bindings& bindings,
-                           const std::vector<std::shared_ptr<AdoptedOptimizer>>& optimizers) {
+namespace {
+
+struct Pair {
+  View copy;
+  View source;
+};
+
+// A copy is the one kind of outside buffer that has no storage yet. A loop that took in an update
+// stores one value to both.
+std::vector<Pair> pairs_in(const Node& node, const Program& program, const Bindings& bindings) {
   using own_calls::Update;
-  bindings.storages.resize(program.buffers.size());
-  std::set<const void*> sources;
-  for (const Node& node : program.nodes) {
-    if (node.op != Update::op) continue;
+  std::vector<Pair> pairs;
+  if (node.op == Update::op) {
     const Argument::List& copies = own_calls::list_at(node, Update::copies);
     for (size_t i = 0; i < copies.size(); ++i) {
-      const View* copy = copies[i].get<View>();
-      if (copy == nullptr) continue;
-      c10::Storage& storage = bindings.storages[copy->buffer];
-      if (!storage) {
-        storage = at::empty({program.buffers[copy->buffer].bytes},
-                            at::dtype(at::kByte).device(bindings.device))
-                      .storage();
+      if (const View* copy = copies[i].get<View>()) {
+        pairs.push_back({*copy, *own_calls::list_at(node, Update::parameters)[i].get<View>()});
       }
-      const View& source = *own_calls::list_at(node, Update::parameters)[i].get<View>();
-      copies_.emplace_back(tensor_on(storage, *copy),
-                           tensor_on(bindings.storages[source.buffer], source));
-      sources.insert(bindings.storages[source.buffer].data());
     }
+  }
+  for (const loops::Loop& loop : loops::loops_of(node)) {
+    const auto stores_outside = [&](const loops::Instruction& effect, bool bound) {
+      return effect.op == loops::Op::store &&
+             program.buffers[effect.view.buffer].role == Buffer::Role::outside &&
+             static_cast<bool>(bindings.storages[effect.view.buffer]) == bound;
+    };
+    for (const loops::Instruction& copy : loop.effects) {
+      for (const loops::Instruction& source : loop.effects) {
+        if (!stores_outside(copy, false) || !stores_outside(source, true) ||
+            copy.arguments != source.arguments)
+          continue;
+        pairs.push_back({copy.view, source.view});
+      }
+    }
+  }
+  return pairs;
+}
+
+}  // namespace
+
+WeightCopies::WeightCopies(const Program& program, Bindings& bindings,
+                           const std::vector<std::shared_ptr<AdoptedOptimizer>>& optimizers) {
+  bindings.storages.resize(program.buffers.size());
+  std::vector<Pair> pairs;
+  for (const Node& node : program.nodes)
+    std::ranges::move(pairs_in(node, program, bindings), std::back_inserter(pairs));
+  std::set<const void*> sources;
+  for (const auto& [copy, source] : pairs) {
+    c10::Storage& storage = bindings.storages[copy.buffer];
+    if (!storage) {
+      storage = at::empty({program.buffers[copy.buffer].bytes},
+                          at::dtype(at::kByte).device(bindings.device))
+                    .storage();
+    }
+    copies_.emplace_back(tensor_on(storage, copy),
+                         tensor_on(bindings.storages[source.buffer], source));
+    sources.insert(bindings.storages[source.buffer].data());
   }
   for (const auto& optimizer : optimizers) {
     std::ranges::copy_if(

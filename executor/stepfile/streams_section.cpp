@@ -14,7 +14,7 @@ namespace {
 using namespace types;
 
 const std::vector<Topology> topologies{Topology::serial, Topology::overlap, Topology::parallel,
-                                       Topology::custom};
+                                       Topology::custom, Topology::measured};
 const std::vector<Priority> priorities{Priority::low, Priority::normal, Priority::high};
 
 // The first `stream:` or `after:` on a layer.
@@ -42,12 +42,16 @@ void refuse_custom_keys(const Value& section, const Value& model) {
 
 Type streams_table() {
   return table(
-      {key("topology", choice_of(topologies, {"measured"}), "How work is spread over streams.",
+      {key("topology", choice_of(topologies), "How work is spread over streams.",
            std::string(name_of(StreamOptions().topology))),
        key("comm_priority", choice_of(priorities), "The priority of the collectives' stream.",
            std::string(name_of(StreamOptions().comm_priority))),
-       key("max_streams", integer(1, stream_limit), "The most compute streams for `parallel`.",
+       key("max_streams", integer(1, stream_limit),
+           "The most compute streams for `parallel` and `measured`.",
            std::to_string(StreamOptions().max_streams)),
+       key("budget_s", non_negative(),
+           "For `measured`: the seconds after which it tries no further candidate.",
+           fmt::format("{}", StreamOptions().budget_s)),
        key("named", map(choice_of(priorities)), "For `custom`: streams, each with its priority."),
        key("after", map(one_or_list(text(), limits::layers)),
            "For `custom`: what each key starts after. Both are a layer, `layer.backward`, `loss` "
@@ -61,6 +65,7 @@ StreamOptions read_streams(const Value& section, const Value& model) {
   options.topology = chosen(section["topology"], topologies);
   options.comm_priority = chosen(section["comm_priority"], priorities);
   options.max_streams = static_cast<int>(section["max_streams"].integer);
+  options.budget_s = section["budget_s"].number;
   for (const Value& stream : section["named"].items) {
     if (stream.key == main_stream_name || stream.key == comm_stream_name) {
       throw InputError(stream.where, "this stream is always there. Choose another name.");

@@ -34,7 +34,8 @@ class Batcher {
     for (int entry = 0; entry < draft_.size(); ++entry) {
       const std::optional<Loop>& loop = draft_[entry].loop;
       if (draft_[entry].node.fence) open_.clear();
-      if (loop && !loop->reduces_rows() && !loop->has(Op::column_sum)) add(entry);
+      if (loop && loop->tile.rows == 0 && !loop->reduces_rows() && !loop->has(Op::column_sum))
+        add(entry);
     }
     std::vector<int> order(leader_.size());
     std::iota(order.begin(), order.end(), 0);

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 
 namespace stepgraph::fusion {
@@ -30,6 +31,7 @@ bool drop_dead_stores(Node& node, const std::vector<bool>& needed) {
     return has_view(effect.op) && !needed[effect.view.buffer];
   };
   std::vector<Loop> all = loops::loops_of(node);
+  if (loops::is_chain(all)) return true;  // it reads its own stores
   size_t dropped = 0;
   for (Loop& loop : all) {
     dropped += std::erase_if(loop.effects, is_dead);
@@ -45,6 +47,17 @@ bool drop_dead_stores(Node& node, const std::vector<bool>& needed) {
 
 bool overlap(const Touch& a, const Touch& b) {
   return a.view.buffer == b.view.buffer && (a.whole || b.whole || may_overlap(a.view, b.view));
+}
+
+void TouchSet::add(const Entry& entry) {
+  for (const Touch& touch : entry.touches) by_buffer_.emplace(touch.view.buffer, &touch);
+}
+
+bool TouchSet::conflicts_with(const Entry& entry) const {
+  return std::ranges::any_of(entry.touches, [&](const Touch& touch) {
+    const auto [begin, end] = by_buffer_.equal_range(touch.view.buffer);
+    return std::any_of(begin, end, [&](auto& known) { return conflict(touch, *known.second); });
+  });
 }
 
 Draft::Draft(Program program)

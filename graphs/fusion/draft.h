@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "stepgraph/graphs/loops/call.h"
@@ -32,6 +33,16 @@ struct Entry {
   bool removed = false;
 };
 
+/// The touches of entries, which outlive it unchanged.
+class TouchSet {
+ public:
+  void add(const Entry& entry);
+  bool conflicts_with(const Entry& entry) const;
+
+ private:
+  std::unordered_multimap<int, const Touch*> by_buffer_;
+};
+
 /// A program while a pass edits it. Entries keep their numbers.
 class Draft {
  public:
@@ -45,6 +56,7 @@ class Draft {
   bool is_private(int buffer) const { return private_[buffer]; }
   Buffer& buffer(int buffer) { return program_.buffers[buffer]; }
   const Buffer& buffer(int buffer) const { return program_.buffers[buffer]; }
+  const std::vector<Buffer>& buffers() const { return program_.buffers; }
 
   bool reads(int entry, int buffer) const;
   bool writes(int entry, int buffer) const;

@@ -1,10 +1,9 @@
 // Each loop looks back for one that it can merge with: one whose results it loads or overwrites, or
 // one that loads what it loads. No call may lie on a path from the one to the other.
 #include <algorithm>
-#include <unordered_map>
 
-#include "stepgraph/graphs/fusion/draft.h"
 #include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/fusion/merge.h"
 
 namespace stepgraph {
 namespace {
@@ -15,68 +14,6 @@ constexpr int window = 256;  // calls to look back over, which keeps the pass li
 constexpr size_t most_values = 192;
 constexpr size_t most_accesses = 24;
 constexpr int64_t most_column_sums = 4;
-
-class TouchSet {
- public:
-  void add(const Entry& entry) {
-    for (const Touch& touch : entry.touches) by_buffer_.emplace(touch.view.buffer, &touch);
-  }
-
-  bool empty() const { return by_buffer_.empty(); }
-
-  bool conflicts_with(const Entry& entry) const {
-    return std::ranges::any_of(entry.touches, [&](const Touch& touch) {
-      const auto [begin, end] = by_buffer_.equal_range(touch.view.buffer);
-      return std::any_of(begin, end, [&](auto& known) { return conflict(touch, *known.second); });
-    });
-  }
-
- private:
-  std::unordered_multimap<int, const Touch*> by_buffer_;
-};
-
-// A loop with an element for each row of `other`, as one that repeats along those rows.
-Loop along_rows(Loop loop, const Loop& other) {
-  loop.elements = other.elements;
-  loop.change_each_access([&](Instruction& access) {
-    access.view.sizes.push_back(other.columns);
-    access.view.strides.push_back(0);
-    access.view = coalesced(access.view);
-  });
-  return loop;
-}
-
-std::optional<Loop> merged(const Loop& first, const Loop& later) {
-  const bool by_row = later.columns == 0 && first.reduces_rows() &&
-                      later.elements * first.columns == first.elements;
-  if ((first.elements != later.elements && !by_row) ||
-      (first.columns != 0 && later.columns != 0 && first.columns != later.columns)) {
-    return std::nullopt;
-  }
-  const Loop second = by_row ? along_rows(later, first) : later;
-  Loop loop = first;
-  loop.columns = std::max(first.columns, second.columns);
-  bool stale = false;
-  const auto stored_value = [&](const View& view) -> std::optional<int> {
-    for (const Instruction& effect : first.effects) {
-      if (effect.op == Op::store && effect.view == view) {
-        return loop.cast(effect.arguments[0], effect.type);
-      }
-    }
-    return std::nullopt;
-  };
-  // Any other look at the first one's results would see memory as it was before.
-  second.for_each_access([&](const Instruction& access) {
-    for (const Instruction& effect : first.effects) {
-      stale |=
-          has_view(effect.op) && may_overlap(effect.view, access.view) &&
-          (effect.op != Op::store || !is_element_access(access.op) || effect.view != access.view);
-    }
-  });
-  if (stale) return std::nullopt;
-  loop.add_effects(second, loop.add_values(second, stored_value));
-  return loop;
-}
 
 // Two reductions of different rows would take turns in one block for no gain.
 bool gain_by_sharing(const Loop& first, const Loop& second) {
@@ -136,31 +73,13 @@ class Fuser {
     return false;
   }
 
-  // A part of a buffer that nothing has written may be loaded, but only after its first write.
-  bool loads_what_it_starts(const Loop& loop, int first) const {
-    return std::ranges::any_of(loop.values, [&](const Instruction& value) {
-      const int buffer = value.view.buffer;
-      return has_view(value.op) && draft_.buffer(buffer).role == Buffer::Role::temporary &&
-             draft_.writes(first, buffer) && !draft_.reads(first, buffer) &&
-             *draft_.users(buffer).begin() == first;
-    });
-  }
-
   bool try_merge(Place first, Place second, const std::set<int>& ancestors) {
     const Entry& earlier = draft_[*first];
     const int entry = *second;
     if (keep_scopes_ && !same_scope(earlier.node, draft_[entry].node)) return false;
-    std::optional<Loop> loop = merged(*earlier.loop, *draft_[entry].loop);
-    if (!loop || loads_what_it_starts(*loop, *first)) return false;
-    std::erase_if(loop->effects, [&](const Instruction& effect) {
-      const int buffer = effect.view.buffer;
-      return effect.op == Op::store && draft_.is_private(buffer) &&
-             std::ranges::all_of(draft_.users(buffer), [&](int user) {
-               return user == *first || user == entry || !draft_.reads(user, buffer);
-             });
-    });
-    loop->prune();
-    if (!is_small_enough(*loop) || !is_sound(*loop)) return false;
+    const std::optional<Loop> loop =
+        merged(draft_, *first, *earlier.loop, entry, *draft_[entry].loop);
+    if (!loop || !is_small_enough(*loop)) return false;
 
     // It takes the second one's place, unless a call between them has to follow the first.
     TouchSet of_first;

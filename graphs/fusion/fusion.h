@@ -35,6 +35,9 @@ Program keep_weight_casts(Program program);
 /// Merges loops over the same elements.
 Program fuse_loops(Program program, bool keep_scopes);
 
+/// Updates the rows of embedding tables that a step does not look up beside that step's other work.
+Program split_table_updates(Program program);
+
 /// Lets a loop write its result over a large input that nothing else reads.
 Program write_in_place(Program program);
 

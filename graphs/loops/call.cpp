@@ -41,6 +41,7 @@ class Parser {
     }
     while (!text.empty()) {
       word_ = take_until(text, ' ');
+      if (parse_setting(word_, loop)) continue;
       Instruction instruction = parse_instruction(word_, loop);
       (is_effect(instruction.op) ? loop.effects : loop.values).push_back(std::move(instruction));
     }
@@ -59,6 +60,20 @@ class Parser {
     const auto [stop, error] = std::from_chars(std::to_address(text.begin()), end, value);
     expect(error == std::errc() && stop == end);
     return value;
+  }
+
+  bool parse_setting(std::string_view text, Loop& loop) const {
+    if (text == "follows" || text == "early") {
+      (text == "follows" ? loop.follows : loop.early) = true;
+      return true;
+    }
+    if (take_until(text, '(') != "tile") return false;
+    text = take_until(text, ')');
+    for (int* size : {&loop.tile.rows, &loop.tile.columns, &loop.tile.across, &loop.tile.splits}) {
+      *size = number<int>(take_until(text, ','));
+      expect(*size > 0);
+    }
+    return true;
   }
 
   Instruction parse_instruction(std::string_view text, const Loop& loop) {
@@ -111,6 +126,11 @@ Node make_call(const std::vector<Loop>& loops, const Node& origin) {
     if (!code.empty()) code += ';';
     code += loop.columns > 0 ? fmt::format("{}x{}", loop.elements / loop.columns, loop.columns)
                              : std::to_string(loop.elements);
+    if (const auto [rows, columns, across, splits] = loop.tile; rows > 0) {
+      code += fmt::format(" tile({},{},{},{})", rows, columns, across, splits);
+    }
+    if (loop.follows) code += " follows";
+    if (loop.early) code += " early";
     code += instructions_of(loop);
     loop.for_each_access([&](const Instruction& access) {
       View view = access.view;
@@ -145,6 +165,14 @@ std::vector<Loop> loops_of(const Node& node) {
   for_each_view(node.arguments,
                 [&](const View& view) { (view.written ? written : read).push_back(view); });
   return parse_loops(*code, written, read);
+}
+
+bool mentions(const Program& program, Op op) {
+  const std::string name = std::string(info(op).name) + '.';
+  return std::ranges::any_of(program.nodes, [&](const Node& node) {
+    return node.op == loops_op &&
+           node.arguments.back().get<std::string>()->find(name) != std::string::npos;
+  });
 }
 
 std::optional<Loop> single_loop(const Node& node) {

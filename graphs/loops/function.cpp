@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/graphs/loops/expressions.h"
+#include "stepgraph/support/numbers.h"
 
 namespace stepgraph::loops {
 namespace {
@@ -18,8 +19,8 @@ using Instructions = std::vector<const Instruction*>;
 
 class Writer {
  public:
-  Writer(const Loop& loop, const Tiling& tiling)
-      : loop_(loop), tiling_(tiling), by_rows_(loop.reduces_rows()) {
+  Writer(const Loop& loop, const Tiling& tiling, const Link& link)
+      : loop_(loop), tiling_(tiling), link_(link), by_rows_(loop.reduces_rows()) {
     loop_.columns = tiling.columns;
     per_row_ = loop_.per_row();
     for (const Instruction& value : loop_.values) {
@@ -31,6 +32,7 @@ class Writer {
 
   std::string run() && {
     declare();
+    begin();
     const Marks all(loop_.values.size(), true);
     if (tiling_.chunks == 1) load_vectors(all, true);
     const int64_t step = tiling_.bands * tiling_.band_rows();
@@ -44,6 +46,7 @@ class Writer {
       line("{{ const Index first = start, turn = 0;");
     }
     if (tiling_.chunks == 1) load_vectors(all, false);
+    if (loop_.product() != nullptr) finish_product();
     if (by_rows_) reduce_rows();
     write_effects();
     line("}}");
@@ -83,13 +86,48 @@ class Writer {
          tiling_.slots, tiling_.lanes, tiling_.groups);
     line("const Index lane = threadIdx.x {};", tiling_.transposed ? "/ groups" : "% lanes");
     line("const Index group = threadIdx.x {};", tiling_.transposed ? "% groups" : "/ lanes");
-    line("const Index tile = block % {0}, band = block / {0}, start = band * {1};", tiling_.tiles,
-         tiling_.band_rows());
+    line("const Index tile = block % {0}, band = block / {0};", tiling_.tiles);
+    if (const int64_t rows = tiling_.matrix_rows; rows > 0 && rows < tiling_.rows) {
+      line("const Index matrix = band / {0}, top = band % {0} * groups;",
+           ceil_div(rows, tiling_.groups));
+      line("const Index start = matrix * {0} + top, end = (matrix + 1) * {0};", rows);
+    } else {
+      line("const Index matrix = 0, start = band * {}, top = start, end = {};", tiling_.band_rows(),
+           tiling_.rows);
+    }
     if (by_rows_) line("using Row = Group<lanes, groups, {}>;", tiling_.transposed);
     for (const Instruction& effect : loop_.effects) {
       if (effect.op != Op::column_sum) continue;
       line("{} sums{}[{}][width] = {{}};", kept_type(effect), operand(effect), summed_slots());
     }
+  }
+
+  std::string factor_address(const Instruction& factor) const {
+    return fmt::format("p{} + matrix * {}LL", operand(factor), batch_stride(factor.view));
+  }
+
+  void begin() {
+    const bool early = loop_.early || loop_.follows;
+    if (!early) line("wait();");
+    if (loop_.product() != nullptr) {
+      line("{} multiplier;", product_type(loop_, link_.taken));
+      line("multiplier.begin({}, tile * {});", factor_address(loop_.right()), loop_.tile.columns);
+    }
+    if (early) line("wait();");
+  }
+
+  // After the loop's other loads, which are in flight meanwhile.
+  void finish_product() {
+    if (link_.taken) {
+      line("multiplier.finish(shared_at<{}>({}), 0);", cuda_type(loop_.left().type),
+           link_.taken->offset);
+    } else {
+      line("multiplier.finish({}, top);", factor_address(loop_.left()));
+    }
+    line("Pack<float, width> x{}[slots] = {{}};", number_of(*loop_.product()));
+    open_slots();
+    line("x{}[k] = multiplier.totals<width>(group, column % {});\n}}", number_of(*loop_.product()),
+         loop_.tile.columns);
   }
 
   // Defines `row`, `column`, and the `count` of elements there, which is not 0.
@@ -102,8 +140,7 @@ class Writer {
     const std::string_view part = tiling_.chunks > 1 ? "chunk" : "tile";
     line("const Index column = ({} * lanes + lane) * width;",
          tiling_.slots_go_down ? std::string(part) : fmt::format("({} * slots + k)", part));
-    line("if ({}column >= {}) continue;",
-         in_every_row ? "" : fmt::format("group >= groups || row >= {} || ", tiling_.rows),
+    line("if ({}column >= {}) continue;", in_every_row ? "" : "group >= groups || row >= end || ",
          tiling_.columns);
     const int64_t ragged = tiling_.columns % tiling_.width;
     line("const int count = {}width;",
@@ -181,6 +218,7 @@ class Writer {
   std::string element(const Instruction& value) const {
     if (value.op == Op::column) return "column + j";
     if (value.op == Op::gather) return fmt::format("element(x{}, j)", number_of(value));
+    if (is_product(value.op)) return fmt::format("x{}[k][j]", number_of(value));
     if (value.op != Op::load) return arithmetic(value);
     return fmt::format("element(x{}[{}], {})", number_of(value),
                        in_every_row(value) && tiling_.slots_go_down ? "0" : "k",
@@ -198,11 +236,15 @@ class Writer {
       for (const int argument : user->arguments) needed[argument] = true;
     }
     for (int value = static_cast<int>(needed.size()); value-- > 0;) {
-      if (is_row_value(value)) needed[value] = false;
+      if (is_row_value(value) || loop_.values[value].op == Op::factor) needed[value] = false;
       if (!needed[value]) continue;
       for (const int argument : loop_.values[value].arguments) needed[argument] = true;
     }
     return needed;
+  }
+
+  static bool writes_vector(const Instruction& user) {
+    return user.op == Op::store || user.op == Op::scatter_add || user.op == Op::hold;
   }
 
   void sweep(const Instructions& users) {
@@ -222,7 +264,7 @@ class Writer {
       line("if ({}) x{} = {};", in_table(value), number, load_call(value));
     }
     for (const Instruction* user : users) {
-      if (user->op != Op::store && user->op != Op::scatter_add) continue;
+      if (!writes_vector(*user)) continue;
       line("{} y{}[width];", kept_type(*user), operand(*user));
     }
     line("#pragma unroll\nfor (int j = 0; j < width; ++j) {{");
@@ -253,7 +295,13 @@ class Writer {
   }
 
   void write_vector(const Instruction& user) {
-    if (user.op != Op::store && user.op != Op::scatter_add) return;
+    if (!writes_vector(user)) return;
+    if (user.op == Op::hold) {
+      line("hold<{}, {}>(y{}, count, shared_at<{}>({}) + group * {} + column);", link_.cluster,
+           link_.readers, operand(user), cuda_type(user.type), link_.left->offset,
+           link_.left->leading);
+      return;
+    }
     const auto [kind, arguments] = transfer(user);
     if (user.op == Op::store) {
       line("store_{}<{}>(y{}, {});", kind, cuda_type(user.type), operand(user), arguments);
@@ -274,6 +322,8 @@ class Writer {
       if (!needed[number_of(source)]) continue;
       if (source.op == Op::gather) {
         define(source, load_if(in_table(source), source, "column"));
+      } else if (is_product(source.op)) {
+        define(source, "multiplier.totals<1>(group, column)[0]");
       } else {
         define(source, source.op == Op::load ? "*" + address(source, "column") : element(source));
       }
@@ -307,7 +357,7 @@ class Writer {
   }
 
   void reduce_rows() {
-    line("const Index row = first + group;\nconst bool live = row < {};", tiling_.rows);
+    line("const Index row = first + group;\nconst bool live = group < groups && row < end;");
     for (int stage = 0; stage <= std::ranges::max(stages_); ++stage) {
       reduce_stage(stage);
       for (const Instruction& value : loop_.values) {
@@ -338,15 +388,19 @@ class Writer {
   void write_column_sums() {
     for (const Instruction& effect : loop_.effects) {
       if (effect.op != Op::column_sum) continue;
-      line(
-          "write_column_sums<lanes, groups>(sums{0}, p{0} + band * {1} + tile * lanes * width, "
-          "{1}LL - tile * lanes * width);",
-          operand(effect), tiling_.columns);
+      const int block_columns = summed_slots() * tiling_.lanes * tiling_.width;
+      const std::string place = fmt::format("p{0} + band * {1} + tile * {2}, {1}LL - tile * {2}",
+                                            operand(effect), tiling_.columns, block_columns);
+      line("write_column_sums<lanes, groups>(sums{}, {});", operand(effect), place);
+      if (effect.view.sizes[0] == tiling_.bands) continue;
+      line("clear_spare_sums<{}>({}, {}, ({} - band) / {});", block_columns, place,
+           tiling_.bands * tiling_.columns, effect.view.sizes[0] - 1, tiling_.bands);
     }
   }
 
   Loop loop_;
   const Tiling& tiling_;
+  const Link& link_;
   bool by_rows_;
   Marks per_row_;
   std::vector<int> stages_;  // how many reductions come before each value, one after another
@@ -356,8 +410,8 @@ class Writer {
 
 }  // namespace
 
-std::string function_body(const Loop& loop, const Tiling& tiling) {
-  return Writer(loop, tiling).run();
+std::string function_body(const Loop& loop, const Tiling& tiling, const Link& link) {
+  return Writer(loop, tiling, link).run();
 }
 
 }  // namespace stepgraph::loops

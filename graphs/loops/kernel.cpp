@@ -9,66 +9,106 @@
 namespace stepgraph::loops {
 namespace {
 
-// Loops in a run that have the same function, and differ only in their operands.
-struct Run {
+// A loop in its kernel.
+struct Member {
   size_t function = 0;
-  int64_t blocks_each = 0;
-  int64_t operands_each = 0;
-  int64_t count = 0;
+  Tiling tiling;
+  int64_t operands = 0;
 };
+
+// Neighbours with one function differ only in their operands. Each function is called from one
+// place.
+std::string side_by_side(const std::vector<Member>& members, size_t functions) {
+  std::string text = "unsigned function = 0, block = blockIdx.x, first = 0;\n";
+  int64_t blocks = 0;
+  int64_t operands = 0;
+  for (size_t i = 0; i < members.size(); ++i) {
+    const Member& member = members[i];
+    if (members.size() > 1 && (i == 0 || members[i - 1].function != member.function)) {
+      text += fmt::format(
+          "if (blockIdx.x >= {0}) function = {1}, block = (blockIdx.x - {0}) % {2}, "
+          "first = {3} + (blockIdx.x - {0}) / {2} * {4};\n",
+          blocks, member.function, member.tiling.blocks(), operands, member.operands);
+    }
+    blocks += member.tiling.blocks();
+    operands += member.operands;
+  }
+  for (size_t i = 0; i < functions; ++i) {
+    text += fmt::format("if (function == {0}) loop{0}(operands.at + first, block, start);\n", i);
+  }
+  return text;
+}
+
+// The first meeting makes sure that no block writes to one that has not started.
+std::string in_turn(const std::vector<Member>& members, int cluster) {
+  std::string text = fmt::format(
+      "const unsigned band = blockIdx.x / {0}, tile = blockIdx.x % {0};\n"
+      "const auto meet = [] {{ meet_cluster<{0}>(); }};\nmeet();\n",
+      cluster);
+  int64_t operands = 0;
+  for (const Member& member : members) {
+    text += fmt::format(
+        "if (tile < {0}) loop{1}(operands.at + {2}, band * {0} + tile, {3}); else {3}();\n",
+        member.tiling.tiles, member.function, operands,
+        &member == members.data() ? "start" : "meet");
+    operands += member.operands;
+  }
+  return text;
+}
+
+// Blocks that sum columns are few and long, and all should run at once. A product leaves room for
+// the next kernel, and for clusters, which cannot fill every multiprocessor.
+bool wants_two_blocks_each(const std::vector<Loop>& loops, int threads) {
+  if (loops[0].tile.rows == 0) return loops[0].has(Op::column_sum) && threads <= 512;
+  return threads == 256 &&
+         std::ranges::all_of(loops, [](const Loop& loop) { return sum_registers(loop) <= 32; });
+}
 
 }  // namespace
 
 LoopKernel generate(const std::vector<Loop>& loops) {
-  std::vector<std::string> bodies;
-  std::vector<Run> runs;
-  int threads = 0;
+  const Layout layout = lay_out(loops);
+  int tile_threads = 0;
   for (const Loop& loop : loops) {
-    const Tiling tiling = tile(loop);
-    threads = std::max(threads, tiling.threads());
-    const std::string body = function_body(loop, tiling);
-    const auto function = static_cast<size_t>(std::ranges::find(bodies, body) - bodies.begin());
-    if (function == bodies.size()) bodies.push_back(body);
-    if (runs.empty() || runs.back().function != function) {
-      Run& run = runs.emplace_back(Run{function, tiling.blocks()});
-      loop.for_each_access([&](const Instruction&) { ++run.operands_each; });
-    }
-    ++runs.back().count;
+    if (loop.tile.rows > 0) tile_threads = 32 * loop.tile.warps();
   }
-
-  std::string text = "#include \"loops.cuh\"\nusing namespace stepgraph::device;\n";
-  for (size_t i = 0; i < bodies.size(); ++i) {
-    text += fmt::format(
-        "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block) {{\n{}}}\n",
-        i, bodies[i]);
-  }
-  // The function is called from one place, however many runs it has.
-  std::string choice;
+  std::vector<std::string> bodies;
+  std::vector<Member> members;
+  int threads = tile_threads;
   int64_t blocks = 0;
   int64_t operands = 0;
-  for (const Run& run : runs) {
-    choice += fmt::format(
-        "if (blockIdx.x >= {0}) function = {1}, block = (blockIdx.x - {0}) % {2}, "
-        "first = {3} + (blockIdx.x - {0}) / {2} * {4};\n",
-        blocks, run.function, run.blocks_each, operands, run.operands_each);
-    blocks += run.count * run.blocks_each;
-    operands += run.count * run.operands_each;
+  for (size_t i = 0; i < loops.size(); ++i) {
+    Member& member = members.emplace_back(Member{.tiling = tile(loops[i], tile_threads)});
+    const std::string body = function_body(loops[i], member.tiling, layout.links[i]);
+    member.function = std::ranges::find(bodies, body) - bodies.begin();
+    if (member.function == bodies.size()) bodies.push_back(body);
+    loops[i].for_each_access([&](const Instruction&) { ++member.operands; });
+    threads = std::max(threads, member.tiling.threads());
+    blocks += member.tiling.blocks();
+    operands += member.operands;
   }
-  std::string calls;
+  if (is_chain(loops)) blocks = members[0].tiling.bands * layout.cluster;
+
+  std::string text = fmt::format("#include \"{}.cuh\"\nusing namespace stepgraph::device;\n",
+                                 tile_threads > 0 ? "chains" : "loops");
   for (size_t i = 0; i < bodies.size(); ++i) {
-    calls += fmt::format("if (function == {0}) loop{0}(operands.at + first, block);\n", i);
+    text += fmt::format(
+        "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block, auto wait) "
+        "{{\n{}}}\n",
+        i, bodies[i]);
   }
-  // Blocks that sum columns are few and long, and all should run at once.
-  const int at_once = loops[0].has(Op::column_sum) && threads <= 512 ? 2 : 1;
   text += fmt::format(
       "struct Operands {{ void* at[{}]; }};\n"
       "__global__ void __launch_bounds__({}{}) loops(const __grid_constant__ Operands operands) "
-      "{{\n"
-      "unsigned function = 0, block = blockIdx.x, first = 0;\n{}await_earlier_kernels();\n{}}}\n",
-      std::max<int64_t>(operands, 1), threads, at_once > 1 ? ", 2" : "",
-      loops.size() > 1 ? choice : "", calls);
+      "{{\nconst auto start = [] {{ await_earlier_kernels(); }};\n{}}}\n",
+      std::max<int64_t>(operands, 1), threads, wants_two_blocks_each(loops, threads) ? ", 2" : "",
+      is_chain(loops) ? in_turn(members, layout.cluster) : side_by_side(members, bodies.size()));
   return {{std::move(text), "loops"},
-          {.blocks = static_cast<int>(blocks), .threads = threads, .early = true}};
+          {.blocks = static_cast<int>(blocks),
+           .threads = threads,
+           .shared_bytes = static_cast<int>(layout.shared_bytes),
+           .early = true,
+           .cluster = layout.cluster}};
 }
 
 }  // namespace stepgraph::loops

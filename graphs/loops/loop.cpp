@@ -146,13 +146,18 @@ bool Loop::reduces_rows() const {
   return std::ranges::any_of(values, is_row_reduction, &Instruction::op);
 }
 
+const Instruction* Loop::product() const {
+  const auto found = std::ranges::find_if(values, is_product, &Instruction::op);
+  return found == values.end() ? nullptr : &*found;
+}
+
 std::vector<bool> Loop::per_row() const {
   std::vector<bool> same;
   same.reserve(values.size());
   for (const Instruction& value : values) {
     if (value.op == Op::load) {
       same.push_back(repeats_along_rows(value.view, *this));
-    } else if (value.op == Op::column || value.op == Op::gather) {
+    } else if (value.op == Op::column || has_view(value.op)) {
       same.push_back(false);
     } else {
       same.push_back(is_row_reduction(value.op) ||

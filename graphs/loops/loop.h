@@ -14,9 +14,20 @@ struct Instruction {
   DType type = DType::f32;     ///< holds the value exactly; `widened` of it is how it is kept
   std::vector<int> arguments;  ///< earlier values
   double number = 0;           ///< of a constant
-  View view;                   ///< coalesced for a load or a store, else [rows, columns]
+  View view;                   ///< coalesced for a load or a store, else a matrix
 
   bool operator==(const Instruction& other) const;
+};
+
+/// What one block takes of a loop that has a product or is in a chain. The passes choose it.
+struct Tile {
+  int rows = 0;  ///< 0 for any other loop
+  int columns = 0;
+  int across = 1;  ///< warps side by side
+  int splits = 1;  ///< warps that share a product's depth
+
+  int warps() const { return across * splits; }
+  bool operator==(const Tile&) const = default;
 };
 
 /// What one generated kernel does for each of `elements` elements. All values are computed from
@@ -29,6 +40,12 @@ struct Loop {
   int64_t columns = 0;  ///< 0 while no instruction knows of rows
   std::vector<Instruction> values;
   std::vector<Instruction> effects;
+  Tile tile;
+  /// It is in a chain with the loop before it, and sees what the earlier ones wrote to its own
+  /// rows.
+  bool follows = false;
+  /// Its right factor is complete before the kernel that precedes it ends.
+  bool early = false;
 
   /// Returns the value's number, which is an earlier one's if that is the same.
   int add(Instruction value);
@@ -45,6 +62,11 @@ struct Loop {
 
   bool has(Op op) const;
   bool reduces_rows() const;
+  int64_t rows() const { return elements / columns; }
+  /// Null without one. A loop has at most one.
+  const Instruction* product() const;
+  const Instruction& left() const { return values[product()->arguments[0]]; }
+  const Instruction& right() const { return values[product()->arguments[1]]; }
   /// For each value, whether it is the same all along a row. It needs `columns`.
   std::vector<bool> per_row() const;
   /// Marks these values and all that they are computed from.

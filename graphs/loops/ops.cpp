@@ -12,6 +12,9 @@ constexpr auto table = std::to_array<OpInfo>({
     {Op::column, "column"},
     {Op::load, "load"},
     {Op::gather, "gather"},
+    {Op::factor, "factor"},
+    {Op::product, "product"},
+    {Op::tf32_product, "tf32_product"},
     {Op::cast, "cast"},
     {Op::neg, "neg", "-{0}", "neg"},
     {Op::abs, "abs", "abs({0})", "abs"},
@@ -49,6 +52,7 @@ constexpr auto table = std::to_array<OpInfo>({
     {Op::store, "store"},
     {Op::column_sum, "column_sum"},
     {Op::scatter_add, "scatter_add"},
+    {Op::hold, "hold"},
     {Op::require, "require"},
 });
 

@@ -13,7 +13,10 @@ enum class Op : uint8_t {
   constant,
   column,  ///< the element's place in its row
   load,
-  gather,  ///< (index): the element in this column of that row of a table
+  gather,        ///< (index): the element in this column of that row of a table
+  factor,        ///< a matrix, or a batch of them, which only a product takes
+  product,       ///< (factor, factor): this element of their matrix product
+  tf32_product,  ///< the same, of float32 that is rounded to TF32
   cast,
 
   neg,
@@ -54,6 +57,7 @@ enum class Op : uint8_t {
   store,
   column_sum,   ///< (value): writes rows that add up to the sum over all rows
   scatter_add,  ///< (index, value, wanted): adds to that row of a table, in any order
+  hold,         ///< (value): keeps what a store writes on the chip, as the next loop's left factor
   require,      ///< (condition): fails the step, as ATen does for an index out of range
 };
 
@@ -74,12 +78,16 @@ constexpr bool is_effect(Op op) {
 constexpr bool is_row_reduction(Op op) {
   return op == Op::row_sum || op == Op::row_max || op == Op::pick;
 }
+constexpr bool is_product(Op op) {
+  return op == Op::product || op == Op::tf32_product;
+}
 /// Its view has an element for each of the loop's.
 constexpr bool is_element_access(Op op) {
   return op == Op::load || op == Op::store;
 }
 constexpr bool has_view(Op op) {
-  return is_element_access(op) || op == Op::gather || op == Op::column_sum || op == Op::scatter_add;
+  return is_element_access(op) || op == Op::gather || op == Op::factor || op == Op::column_sum ||
+         op == Op::scatter_add;
 }
 
 bool is_floating(DType dtype);

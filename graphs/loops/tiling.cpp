@@ -30,7 +30,7 @@ int64_t natural_columns(const Loop& loop) {
 
 class Tiler {
  public:
-  explicit Tiler(const Loop& loop) : loop_(loop) {
+  Tiler(const Loop& loop, int threads) : loop_(loop), threads_(threads) {
     tiling_.columns = loop.columns > 0 ? loop.columns : natural_columns(loop);
     tiling_.rows = loop.elements / tiling_.columns;
     loop.for_each_access([&](const Instruction& access) {
@@ -93,6 +93,7 @@ class Tiler {
     tiling_.lanes = std::max(
         warp / tiling_.groups,
         power_of_two_over(ceil_div(tiling_.columns, most_slots), summing_threads / tiling_.groups));
+    if (threads_ > 0) tiling_.lanes = threads_ / tiling_.groups;
     tiling_.slots = std::min<int64_t>(ceil_div(tiling_.columns, tiling_.lanes), most_slots);
   }
 
@@ -148,16 +149,34 @@ class Tiler {
   }
 
   const Loop& loop_;
+  int threads_;
   Tiling tiling_;
   int64_t partial_rows_ = 0;
   std::vector<RowsAndColumns> streamed_;   // views that differ in each element
   std::vector<RowsAndColumns> by_column_;  // and those that are the same in each row
 };
 
+// Each row of the tile has a group, and as many threads as may be have work.
+Tiling within_tile(const Loop& loop) {
+  const Tile& tile = loop.tile;
+  const int most_lanes = warp * tile.warps() / tile.rows;
+  Tiling tiling{.rows = loop.rows(),
+                .columns = loop.columns,
+                .width = std::clamp(tile.columns / most_lanes, 1, 4),
+                .groups = tile.rows,
+                .tiles = ceil_div(loop.columns, tile.columns),
+                .matrix_rows = loop.rows()};
+  tiling.lanes = std::min(most_lanes, tile.columns / tiling.width);
+  tiling.slots = tile.columns / (tiling.lanes * tiling.width);
+  if (loop.product() != nullptr) tiling.matrix_rows = loop.left().view.sizes.rbegin()[1];
+  tiling.bands = tiling.rows / tiling.matrix_rows * ceil_div(tiling.matrix_rows, tile.rows);
+  return tiling;
+}
+
 }  // namespace
 
-Tiling tile(const Loop& loop) {
-  return Tiler(loop).run();
+Tiling tile(const Loop& loop, int threads) {
+  return loop.tile.rows > 0 ? within_tile(loop) : Tiler(loop, threads).run();
 }
 
 Reach reach_of(const RowsAndColumns& view, int width) {

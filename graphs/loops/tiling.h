@@ -22,13 +22,16 @@ struct Tiling {
   int64_t tiles = 1;   ///< blocks side by side in a row
   int64_t bands = 1;   ///< blocks one below the other
   int64_t chunks = 1;  ///< above 1, a row is too long for registers and is read again in each pass
+  /// For a loop with a Tile: the rows of each matrix of its batch, which no band reaches over.
+  int64_t matrix_rows = 0;
 
   int64_t blocks() const { return tiles * bands; }
   int threads() const { return (groups * lanes + 31) / 32 * 32; }
   int band_rows() const { return groups * (slots_go_down ? slots : 1); }
 };
 
-Tiling tile(const Loop& loop);
+/// A transposed tiling gets exactly `threads`, if given, so that it can share a kernel.
+Tiling tile(const Loop& loop, int threads = 0);
 
 enum class Reach : uint8_t { vector, repeated, scattered };
 

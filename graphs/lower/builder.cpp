@@ -148,6 +148,13 @@ Value Builder::gather(const View& table, Value row) {
   return add({.op = Op::gather, .type = table.dtype, .arguments = {row.number}, .view = table});
 }
 
+Value Builder::product(const View& left, const View& right, bool tf32) {
+  const auto factor = [&](const View& matrix) {
+    return add({.op = Op::factor, .type = matrix.dtype, .view = matrix}).number;
+  };
+  return add({tf32 ? Op::tf32_product : Op::product, DType::f32, {factor(left), factor(right)}});
+}
+
 void Builder::add_effect(Op op, View view, const std::vector<Value>& operands) {
   view.written = false;
   loops::Instruction effect{.op = op, .type = view.dtype, .view = std::move(view)};

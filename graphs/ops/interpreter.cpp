@@ -29,6 +29,7 @@ class Interpreter {
   }
 
   void perform(const Instruction& effect) const {
+    if (effect.op == Op::hold) return;
     if (effect.op == Op::require) {
       TORCH_CHECK_INDEX(argument(effect, 0).all().item<bool>(),
                         "an index or a class label is out of bounds");
@@ -81,6 +82,11 @@ class Interpreter {
       }
       case Op::gather:
         return operands_[value.view.buffer].gather(0, whole(value, 0)).to(wide);
+      case Op::factor:
+        return operands_[value.view.buffer].to(wide);
+      case Op::product:
+      case Op::tf32_product:
+        return at::matmul(argument(value, 0), argument(value, 1)).reshape({rows_, columns_});
       case Op::cast:
         return argument(value, 0).to(to_scalar_type(value.type)).to(wide);
       case Op::row_sum:

@@ -1,6 +1,6 @@
-// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms
-// and stepgraph's own kernels on its operands. The choice is kept for the process, and on disk.
-#include "stepgraph/graphs/ops/matmul.h"
+// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms on
+// its operands. The choice is kept for the process, and on disk.
+#include "stepgraph/kernels/matmul.h"
 
 #include <cstring>
 #include <limits>
@@ -11,10 +11,8 @@
 #include <fmt/format.h>
 #include <torch/library.h>
 
-#include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/kernels/disk_cache.h"
-#include "stepgraph/kernels/small_matmul.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/environment.h"
@@ -22,7 +20,7 @@
 namespace stepgraph {
 namespace {
 
-constexpr int choice_version = 1;  // raise it with a change to Choice or to the candidates
+constexpr int choice_version = 2;  // raise it with a change to Choice or to the candidates
 constexpr int most_candidates = 12;
 constexpr double worthwhile = 0.98;  // a later candidate has to win by more than noise
 
@@ -38,7 +36,6 @@ struct Choice {
   MatmulAlgorithm algorithm;
   bool found = false;  // otherwise ATen multiplies
   bool relu = false;   // in the epilogue
-  MatmulTile tile;     // with rows, in place of the algorithm
 };
 
 // Buffers start at multiples of 16 bytes.
@@ -53,27 +50,20 @@ MatrixLayout layout_of(const View& matrix) {
           alignment_of(matrix)};
 }
 
-MatmulShape shape_of(const View& out, const View& left, const View& right, const View* bias,
-                     bool relu, const MathMode& math) {
+MatmulShape shape_of(const Product& product, bool relu) {
+  const View out = aligned_view(product.out);
   const Element narrow = out.dtype == DType::f16 ? Element::f16 : Element::bf16;
   return {.element = out.dtype == DType::f32 ? Element::f32 : narrow,
-          .tf32 = out.dtype == DType::f32 && math.tf32_matmul,
+          .tf32 = out.dtype == DType::f32 && current_math_mode().tf32_matmul,
           .batch = out.sizes.size() == 3 ? out.sizes[0] : 1,
           .rows = out.sizes[out.sizes.size() - 2],
           .columns = out.sizes.back(),
-          .depth = left.sizes.back(),
+          .depth = product.left.size(-1),
           .out = layout_of(out),
-          .left = layout_of(left),
-          .right = layout_of(right),
-          .bias_alignment = bias != nullptr ? alignment_of(*bias) : 0,
+          .left = layout_of(aligned_view(product.left)),
+          .right = layout_of(aligned_view(product.right)),
+          .bias_alignment = product.bias.defined() ? alignment_of(aligned_view(product.bias)) : 0,
           .relu = relu};
-}
-
-MatmulShape shape_of(const Product& product, bool relu) {
-  const View bias = product.bias.defined() ? aligned_view(product.bias) : View();
-  return shape_of(aligned_view(product.out), aligned_view(product.left),
-                  aligned_view(product.right), product.bias.defined() ? &bias : nullptr, relu,
-                  current_math_mode());
 }
 
 at::Tensor workspace_for(const MatmulAlgorithm& algorithm, const Product& product) {
@@ -87,13 +77,8 @@ MatmulOperands operands_of(const Product& product, const at::Tensor& workspace) 
 
 void launch(const Product& product, const Choice& choice, const at::Tensor& workspace,
             cudaStream_t stream) {
-  const MatmulShape shape = shape_of(product, choice.relu);
-  const MatmulOperands operands = operands_of(product, workspace);
-  if (choice.tile.rows > 0) {
-    launch_small_matmul(shape, choice.tile, operands, stream);
-  } else {
-    Matmul(shape).launch(choice.algorithm, operands, stream);
-  }
+  Matmul(shape_of(product, choice.relu))
+      .launch(choice.algorithm, operands_of(product, workspace), stream);
 }
 
 void launch(const Product& product, const Choice& choice) {
@@ -124,9 +109,6 @@ std::vector<Choice> candidates(const Product& product) {
       const Choice choice{algorithm, true, relu};
       if (!relu || passes_nan(product, choice)) all.push_back(choice);
     }
-  }
-  for (const MatmulTile& tile : small_matmul_tiles(shape_of(product, product.relu))) {
-    all.push_back({{}, true, product.relu, tile});
   }
   return all;
 }
@@ -188,19 +170,6 @@ void run_matmul(const at::Tensor& out, const at::Tensor& left, const at::Tensor&
 }
 
 }  // namespace
-
-std::vector<KernelSource> matmul_kernels(const Node& call) {
-  using Place = own_calls::Matmul;
-  using own_calls::view_at;
-  const MatmulShape shape = shape_of(
-      view_at(call, Place::out), view_at(call, Place::left), view_at(call, Place::right),
-      call.arguments[Place::bias].get<View>(), *call.arguments[Place::relu].get<bool>(), call.math);
-  std::vector<KernelSource> kernels;
-  if (call.math.deterministic) return kernels;
-  for (const MatmulTile& tile : small_matmul_tiles(shape))
-    kernels.push_back(small_matmul_kernel(shape, tile));
-  return kernels;
-}
 
 TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
   library.def("matmul_(Tensor(a!) out, Tensor left, Tensor right, Tensor? bias, bool relu) -> ()",

@@ -35,6 +35,12 @@ struct Update {
   enum : uint8_t { parameters, gradients, moments, coefficients, factor, gates, rows, copies };
 };
 
+/// The update of tables' rows: those with a mark, or else those without, whose gradient is 0.
+struct UpdateRows {
+  static constexpr std::string_view op = "stepgraph::update_rows_";
+  enum : uint8_t { tables, gradients, moments, coefficients, rows, marks, marked, share };
+};
+
 struct Matmul {
   static constexpr std::string_view op = "stepgraph::matmul_";
   enum : uint8_t { out, left, right, bias, relu };

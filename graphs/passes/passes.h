@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "stepgraph/graphs/passes/target.h"
 #include "stepgraph/graphs/program/program.h"
 
 namespace stepgraph {
@@ -30,6 +31,8 @@ struct PassOptions {
   bool keep_scopes = false;
   /// As in CompileOptions. The compiler fills it in.
   bool exclusive_weights = false;
+  /// On a GPU the compiler fills it in, unless it has a timer.
+  Target target;
 };
 
 /// Runs the passes in order, and the verifier after each.

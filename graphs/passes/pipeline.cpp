@@ -8,6 +8,7 @@
 #include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/lower/lower.h"
 #include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/products/products.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/program/verifier.h"
 #include "stepgraph/support/environment.h"
@@ -20,6 +21,12 @@ namespace {
 std::vector<Pass> chosen_passes(const PassOptions& options) {
   const auto scoped = [&](Program (*pass)(Program, bool)) {
     return [&options, pass](Program p) { return pass(std::move(p), options.keep_scopes); };
+  };
+  // Each joins the work of several layers.
+  const auto targeted = [&](Program (*pass)(Program, const Target&)) {
+    return [&options, pass](Program p) {
+      return options.keep_scopes ? p : pass(std::move(p), options.target);
+    };
   };
   std::vector<Pass> passes{
       {"common-calls", merge_common_calls},
@@ -48,9 +55,16 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
       {"weight-casts",
        [&](Program p) { return options.exclusive_weights ? keep_weight_casts(std::move(p)) : p; }},
       {"fuse", scoped(fuse_loops)},
+      {"table-updates",
+       [&](Program p) { return options.keep_scopes ? p : split_table_updates(std::move(p)); }},
+      {"products",
+       [&](Program p) { return form_products(std::move(p), options.target, options.keep_scopes); }},
+      {"chains", targeted(form_chains)},
       {"in-place", write_in_place},
       {"batch", scoped(batch_loops)},
       {"early-updates", update_early},
+      {"fold-updates", targeted(fold_updates)},
+      {"group-products", targeted(group_products)},
   };
   for (const std::vector<Pass>* more : {&options.extra, &fusing}) {
     passes.insert(passes.end(), more->begin(), more->end());

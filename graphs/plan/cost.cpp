@@ -57,12 +57,23 @@ Cost cost_of(const Node& node) {
       const bool by_index = access.op == loops::Op::gather || access.op == loops::Op::scatter_add;
       count(by_index ? contiguous_view(0, access.type, {loop.elements}) : access.view);
     });
+    if (loop.product() == nullptr) continue;
+    cost.operations += 2 * static_cast<double>(loop.elements * loop.left().view.sizes.back());
+    cost.type = loop.left().type;
   }
   for (const auto& result : node.results) {
     if (result) count(*result);
   }
-  if (views.empty()) return cost;
+  if (node.op == own_calls::UpdateRows::op) {
+    cost.bytes *= *node.arguments[own_calls::UpdateRows::share].get<double>();
+  }
+  if (views.empty() || cost.operations > 0) return cost;
   return {cost.bytes, operations(node, views), views[0]->dtype};
+}
+
+bool is_background(const Node& node) {
+  using own_calls::UpdateRows;
+  return node.op == UpdateRows::op && !*node.arguments[UpdateRows::marked].get<bool>();
 }
 
 double estimate_microseconds(const Node& node) {

@@ -13,6 +13,9 @@ struct Cost {
 
 Cost cost_of(const Node& node);
 
+/// Whether it is meant to take whatever room other calls leave, however long that makes it.
+bool is_background(const Node& node);
+
 /// A rough time for a call on a data-centre GPU. It only ranks paths against each other.
 double estimate_microseconds(const Node& node);
 

@@ -83,6 +83,10 @@ std::string describe(const Plan& plan) {
                         name_of(stream.priority), std::ranges::count(schedule.stream_of, index));
   }
   for (const std::string& note : schedule.notes) text += "  note: " + note + "\n";
+  if (!schedule.trials.empty()) text += fmt::format("\nCandidates: {}\n", schedule.trials.size());
+  for (const auto& [name, microseconds, chosen] : schedule.trials) {
+    text += fmt::format("  {:>12.1f} us  {}{}\n", microseconds, name, chosen ? "  (chosen)" : "");
+  }
 
   const std::vector<BucketSummary> buckets = buckets_of(program);
   text += fmt::format("\nBuckets: {}\n", buckets.size());

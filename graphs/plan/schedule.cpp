@@ -17,15 +17,29 @@ using Edges = std::vector<std::vector<int>>;
 constexpr int main_stream = 0;
 constexpr int comm_stream = 1;
 constexpr int first_side_stream = 2;
+constexpr std::string_view background_name = "background";
 
 // Keeps the critical path alone on the main stream, and spreads the rest over side streams. In a
 // graph a stream is only a chain of edges, so the best one for a node adds no edge at all.
 class Spreader {
  public:
-  Spreader(const Program& program, const Edges& before, const Schedule& schedule)
-      : before_(before), tails_(schedule.streams.size(), -1), finish_(before.size()) {
-    for (const Node& node : program.nodes) costs_.push_back(estimate_microseconds(node));
-    critical_ = critical_path(before, costs_);
+  Spreader(const Program& program, const Edges& before, const Schedule& schedule,
+           std::vector<double> measured)
+      : before_(before),
+        costs_(std::move(measured)),
+        tails_(schedule.streams.size(), -1),
+        finish_(before.size()) {
+    if (costs_.size() != program.nodes.size()) {
+      costs_.resize(program.nodes.size());
+      std::ranges::transform(program.nodes, costs_.begin(), estimate_microseconds);
+    }
+    std::vector<double> urgent = costs_;
+    for (size_t node = 0; node < urgent.size(); ++node) {
+      if (is_background(program.nodes[node])) urgent[node] = 0;
+    }
+    critical_ = critical_path(before, urgent);
+    side_end_ =
+        static_cast<int>(tails_.size()) - (schedule.streams.back().name == background_name ? 1 : 0);
   }
 
   int choose(int node, int given, const ProgressKeeper& progress) {
@@ -46,7 +60,7 @@ class Spreader {
     for (const int earlier : before_[node]) advance(ended, progress.after(earlier));
     int free = -1;  // of the streams that this node waits for anyway, the one used last
     int soonest = first_side_stream;
-    for (int stream = first_side_stream; stream < std::ssize(tails_); ++stream) {
+    for (int stream = first_side_stream; stream < side_end_; ++stream) {
       if (ended[stream] >= tails_[stream] && (free < 0 || tails_[stream] > tails_[free])) {
         free = stream;
       }
@@ -60,7 +74,21 @@ class Spreader {
   std::vector<bool> critical_;
   std::vector<int> tails_;
   std::vector<double> finish_;
+  int side_end_ = 0;
 };
+
+// Blocks of one priority start in turn, so a long call would hold up any other that had its own.
+void make_room_for_background(const Program& program, Schedule& schedule) {
+  const int last = static_cast<int>(schedule.streams.size()) - 1;
+  if (last == first_side_stream || std::ranges::none_of(program.nodes, is_background)) return;
+  for (NamedStream& stream : schedule.streams) {
+    stream.priority = stream.priority == Priority::low ? Priority::normal : Priority::high;
+  }
+  schedule.streams.back() = {std::string(background_name), Priority::low};
+  for (size_t node = 0; node < program.nodes.size(); ++node) {
+    if (is_background(program.nodes[node])) schedule.stream_of[node] = last;
+  }
+}
 
 void drop_unused_streams(Schedule& schedule) {
   std::vector<bool> used(schedule.streams.size());
@@ -112,11 +140,13 @@ Schedule schedule_streams(Program& program, const StreamOptions& options) {
   if (custom) apply_placements(program, options, schedule);
 
   std::optional<Spreader> spreader;
-  if (options.topology == Topology::parallel && options.max_streams > 1) {
+  if ((options.topology == Topology::parallel || options.topology == Topology::measured) &&
+      options.max_streams > 1) {
     for (int side = 1; side < options.max_streams; ++side) {
-      schedule.streams.push_back({fmt::format("side{}", side), Priority::low});
+      schedule.streams.push_back({fmt::format("side{}", side), options.side_priority});
     }
-    spreader.emplace(program, before, schedule);
+    make_room_for_background(program, schedule);
+    spreader.emplace(program, before, schedule, options.call_microseconds);
   }
 
   schedule.waits.resize(program.nodes.size());

@@ -9,6 +9,13 @@
 
 namespace stepgraph {
 
+/// A candidate of the topology `measured`, and what a replay of it took on the slowest rank.
+struct TimedCandidate {
+  std::string name;
+  double microseconds = 0;
+  bool chosen = false;
+};
+
 /// Where each node runs. A stream runs its nodes in the program's order.
 struct Schedule {
   std::vector<NamedStream> streams;  ///< the first is the main stream
@@ -17,6 +24,7 @@ struct Schedule {
   std::vector<std::vector<int>> waits;
   /// Placements and orderings that named no work in this program.
   std::vector<std::string> notes;
+  std::vector<TimedCandidate> trials;
 };
 
 /// Gives each node a stream. It reorders `program.nodes` where a custom ordering needs that, and

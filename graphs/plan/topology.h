@@ -15,11 +15,13 @@ enum class Topology : uint8_t {
   overlap,   ///< one compute stream, and collectives on their own
   parallel,  ///< independent work on several streams, and collectives on their own
   custom,    ///< `overlap`, with the streams, placements and orders that the caller adds
+  measured,  ///< the fastest of several, as timed while compiling
 };
 
 constexpr std::string_view name_of(Topology topology) {
   if (topology == Topology::serial) return "serial";
   if (topology == Topology::overlap) return "overlap";
+  if (topology == Topology::measured) return "measured";
   return topology == Topology::parallel ? "parallel" : "custom";
 }
 
@@ -54,12 +56,19 @@ struct Ordering {
 struct StreamOptions {
   Topology topology = Topology::parallel;
   Priority comm_priority = Priority::high;
-  int max_streams = 16;  ///< compute streams for `parallel`
+  int max_streams = 16;  ///< compute streams for `parallel` and `measured`
 
   // Only `custom` reads these.
   std::vector<NamedStream> streams;
   std::vector<Placement> placements;
   std::vector<Ordering> orderings;
+
+  /// Seconds after which `measured` starts no further candidate, once it has timed the fixed ones.
+  double budget_s = 10;
+
+  // `parallel` reads these, and `measured` chooses them.
+  Priority side_priority = Priority::low;
+  std::vector<double> call_microseconds;  ///< by node, in place of estimates
 };
 
 }  // namespace stepgraph

@@ -231,8 +231,11 @@ void Recorder::add_node(const Call& call, Node node, const std::vector<at::Tenso
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     node.arguments.push_back(convert(call.arguments()[i], call.writes(i), node));
   }
-  node.math = device_.is_cuda() ? current_math_mode()
-                                : MathMode{.deterministic = current_math_mode().deterministic};
+  // The CPU has no TF32, but with that switch its plan is the one that a GPU would start from.
+  const MathMode math = current_math_mode();
+  node.math = device_.is_cuda()
+                  ? math
+                  : MathMode{.tf32_matmul = math.tf32_matmul, .deterministic = math.deterministic};
   recording_.program.nodes.push_back(std::move(node));
 }
 

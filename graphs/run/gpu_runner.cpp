@@ -7,6 +7,7 @@
 #include "stepgraph/graphs/run/slot_ring.h"
 #include "stepgraph/graphs/torch/allocator_hook.h"
 #include "stepgraph/graphs/torch/capture.h"
+#include "stepgraph/kernels/fill.h"
 #include "stepgraph/kernels/kernel.h"
 #include "stepgraph/kernels/marks.h"
 #include "stepgraph/support/error.h"
@@ -157,6 +158,7 @@ class GpuRunner final : public Runner {
     ring_.emplace(plan.program, bindings_, calls, slots);
     const CudaGraph graph =
         PlanCapture(plan, survey, bindings_, arena, calls, *ring_).capture(pool_);
+    replace_memsets(graph.get());
     cudaGraphExec_t executable = nullptr;
     // Without this flag a graph ignores the priorities of the streams that it was captured on.
     check_cuda(cudaGraphInstantiateWithFlags(&executable, graph.get(),

@@ -1,17 +1,15 @@
 #include <algorithm>
 #include <set>
 
-#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/loops/kernel.h"
-#include "stepgraph/graphs/ops/matmul.h"
 #include "stepgraph/graphs/passes/own_calls.h"
-#include "stepgraph/graphs/plan/heap.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/run/calls.h"
 #include "stepgraph/graphs/run/runner.h"
+#include "stepgraph/graphs/run/scratch.h"
 #include "stepgraph/graphs/torch/allocator_hook.h"
 #include "stepgraph/graphs/torch/capture.h"
 
@@ -41,35 +39,6 @@ std::vector<Allocation> survey_call(const Program& program, const Calls& calls, 
     }
   }
   return allocations;
-}
-
-// The call as a program of its own.
-Program alone(Node node, const Program& program) {
-  Program single;
-  std::unordered_map<int, int> numbers;
-  change_each_view(node.arguments, [&](View& view) {
-    const auto [entry, is_new] = numbers.try_emplace(view.buffer, single.buffers.size());
-    if (is_new) single.buffers.push_back(program.buffers[view.buffer]);
-    view.buffer = entry->second;
-  });
-  single.nodes.push_back(std::move(node));
-  return single;
-}
-
-// Its buffers lie one after another, as those of a join do.
-void run_on_scratch(const Program& single, c10::Device device,
-                    const std::function<void(const at::Tensor&)>& fill) {
-  int64_t bytes = 0;
-  for (const Buffer& buffer : single.buffers) bytes += aligned(buffer.bytes);
-  const at::Tensor block = at::empty({bytes}, at::dtype(at::kByte).device(device));
-  fill(block);
-  std::vector<void*> addresses;
-  uint8_t* next = block.data_ptr<uint8_t>();
-  for (const Buffer& buffer : single.buffers) {
-    addresses.push_back(next);
-    next += aligned(buffer.bytes);
-  }
-  Calls(single, addresses, device, {}).call(0);
 }
 
 }  // namespace
@@ -109,27 +78,22 @@ void prepare_calls(const Program& program, c10::Device device) {
   std::vector<KernelSource> sources;
   for (const Node& node : program.nodes) {
     if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
-    if (node.op == own_calls::Matmul::op)
-      std::ranges::move(matmul_kernels(node), std::back_inserter(sources));
   }
   Kernel::load_all(sources);
 
-  // Small numbers in any floating type. A GPU multiplies zeros at less power, and so faster.
-  const auto generator = at::cuda::detail::createCUDAGenerator(device.index());
-  const auto fill = [&](const at::Tensor& bytes) { bytes.random_(0x30, 0x3f, generator); };
   std::set<std::string> seen;
   for (const Node& node : program.nodes) {
     if (node.op != own_calls::Matmul::op && !node.op.starts_with("aten::convolution")) continue;
-    Program single =
-        alone({.op = node.op, .arguments = node.arguments, .math = node.math}, program);
-    if (seen.insert(to_text(single)).second) run_on_scratch(single, device, fill);
+    Program single = alone(node, program.buffers);
+    if (seen.insert(to_text(single)).second)
+      Scratch(std::move(single), device, Scratch::Fill::numbers).call();
   }
 }
 
 void rehearse_collectives(const Program& program, const Bindings& bindings) {
   for (const Node& node : program.nodes) {
     if (node.effect != Effect::collective) continue;
-    run_on_scratch(alone(node, program), bindings.device, &at::Tensor::zero_);
+    Scratch(alone(node, program.buffers), bindings.device, Scratch::Fill::zeros).call();
   }
 }
 

@@ -312,4 +312,13 @@ __device__ void write_column_sums(const T (&sums)[slots][width], T* to, long lon
   }
 }
 
+/// Where there are more rows of partial sums than blocks, each clears `spare` more, `apart` from
+/// each other.
+template <int columns, typename T>
+__device__ void clear_spare_sums(T* own, long long count, long long apart, unsigned spare) {
+  for (unsigned i = threadIdx.x; i < spare * columns; i += blockDim.x) {
+    if (i % columns < count) own[(i / columns + 1) * apart + i % columns] = 0;
+  }
+}
+
 }  // namespace stepgraph::device

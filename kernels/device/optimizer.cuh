@@ -49,6 +49,30 @@ __device__ void store_weights(const UpdateItem& item, long long index, const Qua
   }
 }
 
+/// `load` gives the gradients. Stores the new moments, and returns the new weights.
+template <typename T, int moments, typename Item, typename Real>
+__device__ Quad<T> update_quad(const Item& item, long long index, const auto& load,
+                               const Coefficients<Real>& coefficients, Real scale) {
+  Quad<T> weights = load_quad<T>(item.weights, index, item.count);
+  Quad<T> stored[3];
+#pragma unroll
+  for (int m = 0; m != moments; ++m) stored[m] = load_quad<T>(item.moments[m], index, item.count);
+  const Quad<T> gradients = load();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Real weight = weights.at[i];
+    Real moment[3];
+    for (int m = 0; m != moments; ++m) moment[m] = stored[m].at[i];
+    const T clipped = scale * gradients.at[i];  // rounded as a clipped gradient is
+    update_element<moments, Real>(coefficients, clipped, weight, moment);
+    weights.at[i] = weight;
+    for (int m = 0; m != moments; ++m) stored[m].at[i] = moment[m];
+  }
+#pragma unroll
+  for (int m = 0; m != moments; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
+  return weights;
+}
+
 template <typename T, int moments, int capacity>
 __global__ void __launch_bounds__(block_threads)
     update(const __grid_constant__ Table<UpdateItem, capacity> table, const double* factor,
@@ -63,25 +87,40 @@ __global__ void __launch_bounds__(block_threads)
   const Real scale = factor != nullptr ? static_cast<Real>(*factor) : 1;
 
   for_each_quad(table, which, item.count, [&](long long index) {
-    Quad<T> weights = load_quad<T>(item.weights, index, item.count);
-    Quad<T> stored[3];
-#pragma unroll
-    for (int m = 0; m != moments; ++m) stored[m] = load_quad<T>(item.moments[m], index, item.count);
-    const Quad<T> gradients = load_gradients<T>(item, index);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Real weight = weights.at[i];
-      Real moment[3];
-      for (int m = 0; m != moments; ++m) moment[m] = stored[m].at[i];
-      const T clipped = scale * gradients.at[i];  // rounded as a clipped gradient is
-      update_element<moments, Real>(coefficients, clipped, weight, moment);
-      weights.at[i] = weight;
-      for (int m = 0; m != moments; ++m) stored[m].at[i] = moment[m];
-    }
-    store_weights(item, index, weights);
-#pragma unroll
-    for (int m = 0; m != moments; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
+    const auto gradients = [&] { return load_gradients<T>(item, index); };
+    store_weights(item, index,
+                  update_quad<T, moments>(item, index, gradients, coefficients, scale));
   });
+}
+
+/// Updates the rows that are `marked`, or else the others, and then zeroes the marked gradients.
+template <int moments, bool marked, int capacity>
+__global__ void __launch_bounds__(block_threads)
+    update_rows(const __grid_constant__ Table<RowsItem, capacity> table) {
+  constexpr int quads = row_quads_each(marked);
+  const int which = table.find(blockIdx.x);
+  const RowsItem& item = table.items[which];
+  const long long block = static_cast<int>(blockIdx.x) - table.begin(which);
+  const auto place = [&](int i) { return 4 * ((block * quads + i) * block_threads + threadIdx.x); };
+  await_earlier_kernels();
+  float marks[quads];
+#pragma unroll
+  for (int i = 0; i < quads; ++i)
+    marks[i] = place(i) < item.count ? item.marks[place(i) / item.columns] : 0;
+  const Coefficients<float> coefficients = item.coefficients->template as<float>();
+#pragma unroll
+  for (int i = 0; i < quads; ++i) {
+    const long long index = place(i);
+    const auto gradients = [&] {
+      return marked ? load_quad<float>(item.gradients, index, item.count) : Quad<float>{};
+    };
+    if (index < item.count && (marks[i] != 0) == marked) {
+      store_quad(item.weights, index, item.count,
+                 update_quad<float, moments>(item, index, gradients, coefficients, 1.0F));
+    } else if (!marked) {
+      store_quad(item.gradients, index, item.count, Quad<float>{});
+    }
+  }
 }
 
 /// The block's total, in thread 0. The order is fixed, so all ranks get the same bits.

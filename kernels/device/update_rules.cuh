@@ -130,6 +130,22 @@ struct UpdateItem {
   Narrow narrow_copy;
 };
 
+/// A float32 table whose rows are whole quads.
+struct RowsItem {
+  float* weights;
+  float* gradients;
+  float* moments[3];
+  long long count;
+  const Coefficients<double>* coefficients;
+  const float* marks;  // one for each row
+  long long columns;
+};
+
+/// Most marked quads are passed over, so a thread looks at more of them.
+STEPGRAPH_SHARED constexpr int row_quads_each(bool marked) {
+  return marked ? 4 : 2;
+}
+
 inline constexpr long long squares_each_block = 32 * block_threads;
 
 struct TensorItem {

@@ -70,10 +70,12 @@ CompileOptions options_of(const py::kwargs& given) {
   take("as_is", options.as_is);
   take("hidden_state", options.hidden_state);
   take("max_streams", options.streams.max_streams);
+  take("budget_s", options.streams.budget_s);
   take("bucket_bytes", options.passes.bucket_bytes);
   take("disabled_passes", options.passes.disabled);
-  options.streams.topology = named("topology", given["topology"].cast<std::string>(),
-                                   {Topology::serial, Topology::overlap, Topology::parallel});
+  options.streams.topology =
+      named("topology", given["topology"].cast<std::string>(),
+            {Topology::serial, Topology::overlap, Topology::parallel, Topology::measured});
   return options;
 }
 

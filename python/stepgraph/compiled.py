@@ -133,8 +133,9 @@ def compile(
     *,
     optimizers: Iterable[Optimizer] = (),
     device: torch.device | str | None = None,
-    topology: Literal["serial", "overlap", "parallel"] = "parallel",
+    topology: Literal["serial", "overlap", "parallel", "measured"] = "parallel",
     max_streams: int = 16,
+    budget_s: float = 10,
     warmups: int = 1,
     keep_gradients: bool = False,
     timing: bool = False,
@@ -163,6 +164,7 @@ def compile(
     options = {
         "topology": topology,
         "max_streams": max_streams,
+        "budget_s": budget_s,
         "warmups": warmups,
         "keep_gradients": keep_gradients,
         "timing": timing,

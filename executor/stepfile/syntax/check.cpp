@@ -126,9 +126,6 @@ bool read_number(const std::string& text, const Type& type, Value& value) {
 }
 
 void check_choice(const std::string& word, const Type& type, const Location& where) {
-  if (contains(type.planned, word)) {
-    throw InputError(where, fmt::format("{} is not supported yet. Use {}.", word, describe(type)));
-  }
   if (!contains(type.choices, word)) unknown("choice", word, type.choices, where);
 }
 

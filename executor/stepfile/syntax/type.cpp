@@ -78,8 +78,8 @@ Type name() {
   return {.kind = Kind::name};
 }
 
-Type choice(std::vector<std::string> choices, std::vector<std::string> planned) {
-  return {.kind = Kind::choice, .choices = std::move(choices), .planned = std::move(planned)};
+Type choice(std::vector<std::string> choices) {
+  return {.kind = Kind::choice, .choices = std::move(choices)};
 }
 
 Type list(Type element, int64_t fewest, int64_t most) {

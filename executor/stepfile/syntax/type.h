@@ -55,7 +55,6 @@ struct Type {
   bool most_excluded = false;
 
   std::vector<std::string> choices;
-  std::vector<std::string> planned;  ///< choices that are refused as not supported yet
 
   std::shared_ptr<const Type> element;
   bool bare_element = false;  ///< one element may stand for a list of it
@@ -84,7 +83,7 @@ Type fraction();
 Type proper_fraction();
 Type text();
 Type name();
-Type choice(std::vector<std::string> choices, std::vector<std::string> planned = {});
+Type choice(std::vector<std::string> choices);
 Type list(Type element, int64_t fewest, int64_t most);
 Type one_or_list(Type element, int64_t most);
 Type map(Type element);
@@ -93,11 +92,11 @@ Type layers();
 
 /// A choice among values that have a `name_of`.
 template <typename Enum>
-Type choice_of(const std::vector<Enum>& values, std::vector<std::string> planned = {}) {
+Type choice_of(const std::vector<Enum>& values) {
   std::vector<std::string> names;
   names.reserve(values.size());
   for (const Enum value : values) names.emplace_back(name_of(value));
-  return choice(std::move(names), std::move(planned));
+  return choice(std::move(names));
 }
 
 /// The value that a `choice_of(values)` names.

@@ -232,7 +232,7 @@ TEST_P(Reports, VerifyCoversEachTopology) {
       Child({"verify", "configs/custom.yaml", device_flag(device()), "--topology=all", "--json"})
           .answer();
   EXPECT_EQ(answer.at("passed"), true);
-  EXPECT_EQ(answer.at("results").size(), 4);
+  EXPECT_EQ(answer.at("results").size(), 5);
 }
 
 TEST_P(Reports, BenchTimesWhatItIsAskedFor) {

@@ -2,6 +2,7 @@
 
 #include "stepgraph/executor/job/job.h"
 #include "stepgraph/executor/job/profile.h"
+#include "stepgraph/graphs/program/text.h"
 #include "stepgraph/tests/graphs/ops/generated_kernels.h"
 #include "stepgraph/tests/support/devices.h"
 #include "stepgraph/tests/support/tensors.h"
@@ -20,11 +21,11 @@ struct Workload {
 class Workloads : public testing::TestWithParam<Workload> {};
 
 INSTANTIATE_TEST_SUITE_P(, Workloads,
-                         testing::Values(Workload{"mlp", 28}, Workload{"dlrm", 62},
-                                         Workload{"resnet18", 178, {"data.batch=2"}},
-                                         Workload{"gpt-11m", 183, {"data.batch=2"}},
+                         testing::Values(Workload{"mlp", 5}, Workload{"dlrm", 40},
+                                         Workload{"resnet18", 174, {"data.batch=2"}},
+                                         Workload{"gpt-11m", 160, {"data.batch=2"}},
                                          Workload{"gpt2-124m",
-                                                  352,
+                                                  328,
                                                   {"data.batch=2", "data.random.ids.shape=[136]",
                                                    "data.random.targets.shape=[136]"}}),
                          [](const auto& run) {
@@ -51,10 +52,30 @@ TEST_P(Workloads, HaveTheirNodeCountAndKernelsThatCompile) {
   EXPECT_TRUE(test::kernels_compile(executor.plan().program, 90));
 }
 
+// A kernel that started too early would, now and then, read what another still writes.
+TEST(GpuWorkloads, EndBitEqualAfter100000DeterministicReplays) {
+  REQUIRE_GPU();
+  for (const std::string name : {"mlp", "dlrm"}) {
+    const auto train = [&] {
+      Executor executor =
+          Executor::from_yaml(repository_file("configs/" + name + ".yaml"),
+                              {.overrides = {"deterministic=true", "data.rows=8192"}});
+      EXPECT_THAT(to_text(executor.plan().program), testing::HasSubstr(" early "));
+      for (int step = 0; step < 100'000; ++step) executor.replay();
+      std::vector<at::Tensor> weights;
+      for (const NamedTensor& entry : executor.job().model().state_dict())
+        weights.push_back(entry.tensor.cpu());
+      return weights;
+    };
+    EXPECT_TRUE(test::are_close(train(), train())) << name;
+  }
+}
+
 DEVICE_SUITE(Profiles);
 
 TEST_P(Profiles, HaveEachCallWithItsBytesAndOperationsAndTheLargestGapFirst) {
-  const Profile result = profile(repository_file("configs/mlp.yaml"), {.device = device()});
+  const Profile result = profile(repository_file("configs/mlp.yaml"),
+                                 {.device = device(), .passes = {.disabled = {"products"}}});
   int64_t calls = 0;
   for (const ProfileRow& row : result.rows) calls += row.count;
   EXPECT_EQ(calls, 28);

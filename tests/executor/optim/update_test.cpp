@@ -8,6 +8,7 @@
 #include "stepgraph/executor/compile.h"
 #include "stepgraph/executor/optim/schedule.h"
 #include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/support/dice.h"
 #include "stepgraph/tests/support/tensors.h"
 
 namespace stepgraph {
@@ -133,6 +134,69 @@ TEST(RateSchedule, WarmsUpAndThenFalls) {
   EXPECT_THAT(factors(Kind::linear), are({0.5, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2}));
   EXPECT_THAT(factors(Kind::cosine), are({0.5, 1, 1, 0.88284, 0.6, 0.31716, 0.2, 0.2}));
   EXPECT_THAT(factors(Kind::step), are({0.5, 1, 1, 1, 0.5, 0.5, 0.25, 0.25}));
+}
+
+using Loss = std::function<Tensor(const std::vector<Tensor>& weights, const Tensor& x)>;
+
+// The losses are linear in the weights, with whole numbers, so that the gradients are exact.
+void expect_stock_updates(const std::vector<Tensor>& start, const Loss& loss,
+                          const std::function<Tensor()>& batch, size_t whole_updates) {
+  for (const Maker& make : every_rule()) {
+    std::vector<Tensor> ours(start.size());
+    std::vector<Tensor> stock(start.size());
+    std::ranges::transform(start, ours.begin(), test::parameter);
+    std::ranges::transform(start, stock.begin(), test::parameter);
+    const auto our_optimizer = make(ours);
+    const auto stock_optimizer = make(stock);
+    const auto step = [&](const Tensor& x) {
+      our_optimizer->zero_grad();
+      Tensor value = loss(ours, x);
+      value.backward();
+      update(*our_optimizer);
+      return value;
+    };
+    Executor executor = compile(step, {batch()},
+                                {.optimizers = {our_optimizer.get()},
+                                 .passes = {.target = test::dice(0, 1)},
+                                 .order_seed = 1});
+    EXPECT_EQ(std::ranges::count(executor.plan().program.nodes, "stepgraph::update_", &Node::op),
+              whole_updates);
+    for (int i = 0; i < 3; ++i) {
+      const Tensor x = batch();
+      executor.replay({x});
+      stock_optimizer->zero_grad();
+      loss(stock, x).backward();
+      stock_optimizer->step();
+      EXPECT_TRUE(test::are_close(ours, stock, 1e-6)) << i;
+    }
+  }
+}
+
+TEST_P(Update, InsideTheProductsThatMakeTheGradientsIsTheStockOne) {
+  const auto whole = [](at::IntArrayRef sizes) {
+    return at::randint(-2, 3, sizes, at::dtype(at::kFloat).device(device()));
+  };
+  const Tensor above = whole({20, 33});
+  expect_stock_updates(
+      {at::randn({33, 50}, device()), at::randn({33}, device()), at::randn({33, 50}, device())},
+      [&](const std::vector<Tensor>& w, const Tensor& x) {
+        return ((at::linear(x, w[0], w[1]) - at::linear(x.abs(), w[2])) * above).sum();
+      },
+      [&] { return whole({20, 50}); }, 0);
+}
+
+TEST_P(Update, OfTablesRowByRowIsTheStockOne) {
+  const Tensor above = at::randint(-2, 3, {4, 100, 36}, at::dtype(at::kFloat).device(device()));
+  expect_stock_updates(
+      {at::randn({20'001, 36}, device()), at::randn({36}, device()),
+       at::randn({40'000, 36}, device())},
+      [&](const std::vector<Tensor>& w, const Tensor& ids) {
+        return ((at::embedding(w[0], ids[0], /*padding_idx=*/7) + w[1] -
+                 at::embedding(w[2], ids[1])) *
+                above)
+            .sum();
+      },
+      [&] { return at::randint(300, {2, 4, 100}, at::dtype(at::kLong).device(device())); }, 1);
 }
 
 }  // namespace

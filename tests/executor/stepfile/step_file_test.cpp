@@ -91,7 +91,7 @@ TEST(StepFile, RefusesWhatIsNotSupportedYet) {
                  "has to skip");
   expect_refused(small_step + "train: {accumulate: 2}", "step.yaml:4: train.accumulate",
                  "optimizer");
-  expect_refused(small_step + "streams: {topology: measured}", "not supported yet");
+  expect_refused(small_step + "streams: {topology: measured, budget_s: -1}", "budget_s");
 }
 
 TEST(StepFile, CustomStreamsAreNeverIgnoredUnasked) {

@@ -69,5 +69,44 @@ TEST(EarlyUpdates, WaitForClippingCollectivesAndAssertions) {
   expect_no_change(update_early, two_layers("none", "effect"));
 }
 
+// A table of 16 MB, some of whose rows get a gradient.
+Program table_step(int lookups, const std::string& factor, const std::string& more = "") {
+  return lowered(fmt::format(R"(
+    input %0 {0}
+    outside %1 16000000
+    outside %2 8
+    %3:f32[{1},40] = aten::embedding(%1:f32[100000,40], %0:i64[{1}], -1, false, false)
+    %4:f32[{1},40] = aten::flip(%3:f32[{1},40], [0])
+    %5:f32[100000,40] = aten::embedding_dense_backward(%4:f32[{1},40], %0:i64[{1}], 100000, -1, false)
+    %6:f64[1,11] = stepgraph::advance_(%2!:i64[1], none)
+    stepgraph::update_([%1!:f32[100000,40]], [%5:f32[100000,40]], [], %6:f64[1,11], {2}, none, [], [])
+    {3})",
+                             8 * lookups, lookups, factor, more));
+}
+
+TEST(TableUpdates, TakeTheRowsWithoutAGradientBeforeBackward) {
+  expect_calls(split_table_updates, table_step(25'000, "none"), R"calls(
+    stepgraph::loops_([%3!:f32[1000000]], [%0:i64[25000,40]{1,0}, %1:f32[100000,40]],
+        "25000x40 v0=load.i64 v1=gather.f32(v0) store.f32(v1)")
+    %6:f64[1,11] = stepgraph::advance_(%2!:i64[1], none)
+    stepgraph::loops_([%7!:f32[100000]], [], "100000 v0=constant.f32(0) store.f32(v0)")
+    stepgraph::loops_([%7!:f32[100000,1]], [%0:i64[25000]],
+        "25000x1 v0=constant.bool(1) v1=constant.f32(1) v2=load.i64 scatter_add.f32(v2,v1,v0)")
+    stepgraph::update_rows_([%1!:f32[100000,40]], [%5!:f32[100000,40]], [], %6:f64[1,11], [0],
+        [%7:f32[100000,1]], false, 0.75)
+    %4:f32[25000,40] = aten::flip(%3:f32[25000,40], [0])
+    stepgraph::loops_([%5!:f32[100000,40]], [%0:i64[25000,40]{1,0}, %4:f32[1000000]],
+        "25000x40 v0=load.i64 v1=constant.i64(-1) v2=ne.bool(v0,v1) v3=load.f32
+        scatter_add.f32(v0,v3,v2)")
+    stepgraph::update_rows_([%1!:f32[100000,40]], [%5:f32[100000,40]], [], %6:f64[1,11], [0],
+        [%7:f32[100000,1]], true, 0.25))calls");
+}
+
+TEST(TableUpdates, StayWholeWhereMostRowsAreLookedUpOrTheGradientIsSeen) {
+  expect_no_change(split_table_updates, table_step(60'000, "none"));
+  expect_no_change(split_table_updates, table_step(100, "%2:f64[]"));
+  expect_no_change(split_table_updates, table_step(100, "none", "return %5:f32[100000,40]"));
+}
+
 }  // namespace
 }  // namespace stepgraph

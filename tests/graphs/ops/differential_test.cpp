@@ -1,8 +1,10 @@
 #include "stepgraph/executor/compile.h"
+#include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/tests/graphs/ops/emulator/emulator.h"
 #include "stepgraph/tests/graphs/ops/generated_kernels.h"
 #include "stepgraph/tests/graphs/ops/random_program.h"
 #include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/support/dice.h"
 #include "stepgraph/tests/support/tensors.h"
 
 namespace stepgraph {
@@ -10,7 +12,7 @@ namespace {
 
 using test::number;
 
-constexpr int parts = 16;
+constexpr int parts = 20;
 constexpr int programs_each = 30;
 constexpr int64_t most_on_a_gpu = 4'000'000;  // elements, enough for each way of tiling a loop
 
@@ -37,11 +39,20 @@ testing::AssertionResult is_as_good(const at::Tensor& fused, const at::Tensor& u
          << "its error is " << error << " of " << size(exact) << ", and the bound is " << bound;
 }
 
-void compare(int seed, c10::Device device, int64_t most_elements) {
+// Programs of layers get generated products, chains and groups wherever those can run.
+Executor compiled(const test::RandomProgram& program, int seed, c10::Device device,
+                  int most_cluster) {
+  const Target target = program.has_layers() ? test::dice(seed, most_cluster) : Target();
+  return {[&](const Inputs&) { return program.run(); },
+          {},
+          {.device = device, .passes = {.target = target}, .order_seed = seed, .check = false}};
+}
+
+void compare(int seed, c10::Device device, int64_t most_elements, int most_cluster) {
   const test::RandomProgram program(seed, device, most_elements);
   SCOPED_TRACE(program.describe());
-  Executor executor([&](const Inputs&) { return program.run(); }, {},
-                    {.device = device, .order_seed = seed, .check = false});
+  const MathModeGuard math({.tf32_matmul = program.uses_tf32()});
+  Executor executor = compiled(program, seed, device, most_cluster);
   const std::vector<at::Tensor> fused = executor.replay().outputs();
   const std::vector<at::Tensor> unfused = program.run();
   const std::vector<at::Tensor> exact = program.run(true);
@@ -69,21 +80,41 @@ TEST_P(FusedPrograms, AreAsCloseToFloat64AsUnfusedOnes) {
   }
   const c10::Device device = place == "gpu" ? c10::Device(c10::kCUDA, 0) : c10::kCPU;
   for (int seed = part * programs_each; seed < (part + 1) * programs_each; ++seed) {
-    compare(seed, device, device.is_cuda() ? most_on_a_gpu : test::RandomProgram::most_on_a_cpu);
+    compare(seed, device, device.is_cuda() ? most_on_a_gpu : test::RandomProgram::most_on_a_cpu,
+            test::most_cluster(device.is_cuda()));
   }
 }
 
-// Goes through all seeds, in an order whose start has some of each kind.
+// Goes through all seeds without layers, in an order whose start has some of each kind.
 int mixed_seed(int count) {
-  return count * 49 % (parts * programs_each);
+  return count * 49 % static_cast<int>(test::RandomProgram::first_with_layers);
 }
 
 // Each turn of --gtest_repeat takes new programs.
 TEST(GeneratedKernels, AreAsCloseToFloat64UnderEmulation) {
   static int count = 0;
   const test::EmulatedLoops emulator;
-  for (int i = 0; i < 10; ++i) compare(mixed_seed(count++), c10::kCPU, most_on_a_gpu);
+  for (int i = 0; i < 10; ++i) compare(mixed_seed(count++), c10::kCPU, most_on_a_gpu, 1);
   EXPECT_GT(emulator.launches(), 0);
+}
+
+TEST(GeneratedProducts, AreAsCloseToFloat64UnderEmulation) {
+  static int seed = test::RandomProgram::first_with_layers;
+  constexpr int64_t most_elements = 10'000;
+  const test::EmulatedLoops emulator;
+  for (int i = 0; i < 4; ++i) compare(seed++, c10::kCPU, most_elements, 1);
+  EXPECT_GT(emulator.launches(), 0);
+}
+
+TEST(GeneratedProducts, OfRandomProgramsCompileWithoutADevice) {
+  for (int i = 0; i < 6; ++i) {
+    const int seed = test::RandomProgram::first_with_layers + i;
+    const test::RandomProgram program(seed, c10::kCPU);
+    const MathModeGuard math({.tf32_matmul = program.uses_tf32()});
+    const Executor executor = compiled(program, seed, c10::kCPU, i % 2 == 0 ? 1 : 8);
+    EXPECT_TRUE(test::kernels_compile(executor.plan().program, i % 2 == 0 ? 80 : 90))
+        << program.describe();
+  }
 }
 
 TEST(GeneratedKernels, OfRandomProgramsCompileWithoutADevice) {

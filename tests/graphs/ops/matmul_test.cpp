@@ -1,12 +1,13 @@
 #include <random>
 
-#include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "stepgraph/executor/compile.h"
+#include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/torch/bridge.h"
-#include "stepgraph/kernels/small_matmul.h"
+#include "stepgraph/tests/graphs/ops/emulator/emulator.h"
 #include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/support/dice.h"
 #include "stepgraph/tests/support/tensors.h"
 
 namespace stepgraph {
@@ -46,65 +47,60 @@ TEST_P(Matmuls, WithUnalignedSizesArePaddedAndStayExact) {
     results.push_back(y.detach());
     return results;
   };
-  Executor executor = compile(step, {}, {.device = device(), .order_seed = 1});
+  Executor executor = compile(
+      step, {}, {.device = device(), .passes = {.disabled = {"products"}}, .order_seed = 1});
   EXPECT_THAT(executor.explain(), testing::HasSubstr("f16[251, 304]"));
   EXPECT_TRUE(test::are_close(executor.replay().outputs(), step()));
 }
 
-struct Matrix {
-  Tensor values;
-  MatrixLayout layout;
-};
-
-// With NaN all round it.
-Matrix random_matrix(int64_t batch, int64_t rows, int64_t columns, at::ScalarType type,
+// By rows or by columns, aligned or not, and with NaN all round it.
+Tensor random_matrix(int64_t batch, int64_t rows, int64_t columns, const at::TensorOptions& options,
                      bool by_rows, std::mt19937& random) {
   const int64_t offset = random() % 4 == 0 ? 1 : 0;
   const int64_t inner = by_rows ? columns : rows;
   const int64_t leading = random() % 3 == 0 ? inner + offset : (inner + offset + 7) / 8 * 8;
-  const Tensor memory =
-      at::full({batch, by_rows ? rows : columns, leading}, NAN, at::dtype(type).device(at::kCUDA));
-  const Tensor stored = memory.narrow(2, offset, inner);
-  stored.copy_(whole_numbers(stored.sizes(), type, at::kCUDA));
-  return {
-      by_rows ? stored : stored.mT(),
-      {by_rows, leading, memory.stride(0), offset == 0 ? 16 : static_cast<int>(memory.itemsize())}};
+  const Tensor stored =
+      at::full({batch, by_rows ? rows : columns, leading}, NAN, options).narrow(2, offset, inner);
+  stored.copy_(whole_numbers(stored.sizes(), stored.scalar_type(), stored.device()));
+  return by_rows ? stored : stored.mT();
 }
 
-TEST(GpuSmallMatmuls, AreExactInEachTileTypeAndLayout) {
-  REQUIRE_GPU();
+void multiply_exactly(uint32_t seed, c10::Device device, int64_t most_batches) {
   constexpr std::array<int64_t, 8> sizes{2, 7, 16, 27, 64, 100, 250, 256};
-  constexpr std::array<std::pair<Element, at::ScalarType>, 3> types{
-      {{Element::f32, at::kFloat}, {Element::bf16, at::kBFloat16}, {Element::f16, at::kHalf}}};
-  for (uint32_t seed = 0; seed < 36; ++seed) {
-    std::mt19937 random(seed);
-    const auto size = [&] { return sizes.at(random() % sizes.size()); };
-    const auto [element, type] = types.at(seed % 3);
-    MatmulShape shape{element, true,   std::array<int64_t, 3>{1, 3, 40}.at(random() % 3),
-                      size(),  size(), size()};
-    const Matrix left =
-        random_matrix(shape.batch, shape.rows, shape.depth, type, seed % 2 == 0, random);
-    const Matrix right =
-        random_matrix(shape.batch, shape.depth, shape.columns, type, seed % 4 < 2, random);
-    const Matrix out = random_matrix(shape.batch, shape.rows, shape.columns, type, true, random);
-    const Tensor bias = whole_numbers({shape.columns}, type, at::kCUDA);
-    shape.out = out.layout;
-    shape.left = left.layout;
-    shape.right = right.layout;
-    shape.bias_alignment = 16;
-    shape.relu = seed % 5 == 0;
-    const Tensor sums = at::bmm(left.values.to(at::kDouble), right.values.to(at::kDouble)) + bias;
-    const Tensor all = out.values.as_strided({shape.batch * out.layout.batch_stride}, {1}, 0);
-    for (const MatmulTile& tile : small_matmul_tiles(shape)) {
-      all.fill_(NAN);
-      launch_small_matmul(
-          shape, tile,
-          {out.values.data_ptr(), left.values.data_ptr(), right.values.data_ptr(), bias.data_ptr()},
-          c10::cuda::getCurrentCUDAStream());
-      EXPECT_TRUE(test::is_close(out.values, shape.relu ? sums.relu() : sums)) << shape.key();
-      EXPECT_EQ(test::number(all.isfinite().sum()), sums.numel()) << shape.key();
-    }
-  }
+  constexpr std::array types{at::kFloat, at::kBFloat16, at::kHalf};
+  std::mt19937 random(seed);
+  const MathModeGuard math({.tf32_matmul = seed % 2 == 0});
+  const auto options = at::dtype(types.at(seed % 3)).device(device);
+  const int64_t batch = std::array<int64_t, 3>{1, 3, most_batches}.at(random() % 3);
+  const auto size = [&] { return sizes.at(random() % (batch > 3 ? 6 : 8)); };
+  const auto [rows, columns, depth] = std::array{size(), size(), size()};
+  const Tensor left = random_matrix(batch, rows, depth, options, seed % 8 < 4, random);
+  const Tensor right = random_matrix(batch, depth, columns, options, seed % 4 < 2, random);
+  const Tensor bias = whole_numbers({columns}, left.scalar_type(), device);
+  const auto step = [&] {
+    return (batch > 1 ? at::bmm(left, right) + bias : at::addmm(bias, left[0], right[0])).relu();
+  };
+  Executor executor =
+      compile(step, {},
+              {.device = device,
+               .passes = {.disabled = {"pad-matmuls"}, .target = test::dice(seed, 1)},
+               .check = false});
+  const std::string text = to_text(executor.plan().program);
+  EXPECT_EQ(executor.plan().program.nodes.size(), 1) << text;
+  EXPECT_THAT(text, testing::HasSubstr("product.f32"));
+  EXPECT_TRUE(executor.replay().output().equal(step())) << text;
+}
+
+TEST_P(Matmuls, AreExactInEachTileTypeAndLayout) {
+  for (uint32_t seed = 0; seed < 48; ++seed) multiply_exactly(seed, device(), 40);
+}
+
+// Each turn of --gtest_repeat takes new ones.
+TEST(GeneratedProducts, AreExactUnderEmulation) {
+  static uint32_t seed = 0;
+  const test::EmulatedLoops emulator;
+  for (int i = 0; i < 8; ++i) multiply_exactly(seed++, c10::kCPU, 4);
+  EXPECT_EQ(emulator.launches(), 8);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "stepgraph/tests/graphs/ops/random_program.h"
 
+#include <functional>
 #include <numeric>
 #include <random>
 
@@ -25,6 +26,7 @@ struct Operands {
   Tensor shift;
   Tensor labels;  // a column for each row
   at::ScalarType type = at::kFloat;
+  Tensor weight;  // hidden × columns, in a's type, in a program of layers
 
   int64_t rows() const { return a.size(0); }
   int64_t columns() const { return a.size(1); }
@@ -167,8 +169,48 @@ const auto rarer_calls = std::to_array<Call>({
 });
 constexpr uint64_t first_seed_with_rarer_calls = 360;
 
+// Out to the hidden width, and back.
+Tensor there_and_back(X x, const std::function<Tensor(const Tensor&)>& between) {
+  return at::addmm(x.shift, between(at::linear(x.a, x.weight)), x.weight);
+}
+
+Tensor batched(X x) {
+  const Tensor parts = x.a.reshape({x.rows() % 4 == 0 ? 4 : 1, -1, x.columns()});
+  const Tensor pairs = at::bmm(parts, x.c.reshape(parts.sizes()).mT()) / x.columns();
+  return (at::bmm(pairs.tanh(), parts) / std::sqrt(parts.size(1))).view(x.a.sizes()) + x.b;
+}
+
+const auto layer_calls = std::to_array<Call>({
+    {"tanh_layers", [](X x) { return there_and_back(x, &Tensor::tanh).tanh(); }},
+    {"gelu_layers",
+     [](X x) { return x.a + there_and_back(x, [](auto& h) { return at::gelu(h); }); }},
+    {"softmax_layers",
+     [](X x) { return there_and_back(x, [](auto& h) { return h.softmax(1); }) + x.b; }},
+    {"gated_layers",
+     [](X x) {
+       return there_and_back(x, [&](auto& h) { return at::silu(h) * at::linear(x.c, x.weight); });
+     }},
+    {"normed_layers",
+     [](X x) {
+       return at::layer_norm(there_and_back(x, &Tensor::sin), {x.columns()}, x.scale, x.shift,
+                             1e-1);
+     }},
+    {"classifier",
+     [](X x) {
+       return x.b + at::cross_entropy_loss(there_and_back(x, &Tensor::sigmoid), x.labels, {},
+                                           at::Reduction::Sum) /
+                        x.rows();
+     }},
+    {"batched", batched},
+    {"cast", [](X x) { return x.a.to(x.type); }},
+    {"column_mean", [](X x) { return x.a - x.a.mean(0); }},
+});
+
 const Call& call_at(size_t number) {
-  return number < calls.size() ? calls.at(number) : rarer_calls.at(number - calls.size());
+  if (number < calls.size()) return calls.at(number);
+  number -= calls.size();
+  return number < rarer_calls.size() ? rarer_calls.at(number)
+                                     : layer_calls.at(number - rarer_calls.size());
 }
 
 template <typename Items>
@@ -199,9 +241,11 @@ RandomProgram::RandomProgram(uint64_t seed, c10::Device device, int64_t most_ele
   constexpr std::array<int64_t, 16> sizes{0,  1,   2,   3,   7,   8,    24,   33,
                                           64, 100, 257, 384, 771, 1024, 4099, 20011};
   std::mt19937_64 random(seed);
-  const int64_t rows = one_of(sizes, random);
-  int64_t columns = one_of(sizes, random);
-  while (rows * columns > most_elements) columns = one_of(sizes, random);
+  constexpr std::array<int64_t, 10> widths{3, 10, 16, 24, 33, 64, 100, 250, 256, 520};
+  const auto size = [&] { return has_layers() ? one_of(widths, random) : one_of(sizes, random); };
+  const int64_t rows = size();
+  int64_t columns = size();
+  while (rows * columns > most_elements) columns = size();
   types_ = one_of(std::array<std::vector<at::ScalarType>, 6>{{{at::kFloat},
                                                               {at::kFloat},
                                                               {at::kFloat, at::kDouble},
@@ -223,6 +267,17 @@ RandomProgram::RandomProgram(uint64_t seed, c10::Device device, int64_t most_ele
   labels_ = labels_.masked_fill(at::rand({rows}, generator) < 0.2, ignored_label).to(device);
   weights_ = at::randn({rows, columns}, generator).to(device, at::kBFloat16);
   calls_.resize(2 + random() % 6);
+  if (has_layers()) {
+    int64_t hidden = size();
+    while (hidden * std::max(rows, columns) > most_elements) hidden = size();
+    const Tensor weight =
+        at::randn({hidden, columns}, generator) / std::sqrt(std::max(hidden, columns));
+    leaves_.push_back(laid_out(weight.to(device, one_of(types_, random)), random));
+    calls_.resize(1 + random() % 3);
+    for (size_t& call : calls_)
+      call = calls.size() + rarer_calls.size() + random() % layer_calls.size();
+    return;
+  }
   for (size_t& call : calls_) {
     const bool is_rarer = seed >= first_seed_with_rarer_calls && random() % 2 == 0;
     call = is_rarer ? calls.size() + random() % rarer_calls.size() : random() % calls.size();
@@ -239,9 +294,9 @@ std::vector<Tensor> RandomProgram::run(bool exact) const {
     const Tensor a = random() % 4 == 0 ? one_of(values, random) : values.back();
     const Tensor b = one_of(values, random);
     const at::ScalarType type = one_of(types_, random);
-    values.push_back(
-        call_at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
-                            leaves[4][0].to(a.dtype()), labels_, exact ? at::kDouble : type}));
+    values.push_back(call_at(call).make({a, b, b.to(a.dtype()), leaves[3][0].to(a.dtype()),
+                                         leaves[4][0].to(a.dtype()), labels_,
+                                         exact ? at::kDouble : type, leaves.back().to(a.dtype())}));
   }
   std::vector<Tensor> results{values.back().detach(), one_of(values, random).detach()};
   for (const Tensor& gradient :
@@ -254,7 +309,7 @@ std::vector<Tensor> RandomProgram::run(bool exact) const {
 
 double RandomProgram::epsilon() const {
   if (types_.back() == at::kBFloat16) return 0x1p-8;
-  return types_.back() == at::kHalf ? 0x1p-11 : 0x1p-24;
+  return types_.back() == at::kHalf || uses_tf32() ? 0x1p-11 : 0x1p-24;
 }
 
 std::string RandomProgram::describe() const {

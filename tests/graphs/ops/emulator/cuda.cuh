@@ -48,6 +48,15 @@ MATH(floor, floor)
 inline long long abs(long long x) {
   return x < 0 ? -x : x;
 }
+inline int min(int a, int b) {
+  return a < b ? a : b;
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  const unsigned long long both = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned bits = 0;
+  for (int i = 0; i < 4; ++i) bits |= (both >> (choice >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return bits;
+}
 inline float pow(float x, float y) {
   return __builtin_powf(x, y);
 }
@@ -137,6 +146,11 @@ inline void red_global_add_v4_f32(float* first, float a, float b, float c, float
 inline void bar_sync(unsigned barrier, unsigned count) {
   machine.meet(barrier, count);
 }
+// A cluster is one block here, and calls none of these.
+void barrier_cluster_arrive();
+void barrier_cluster_wait();
+void mapa_u64(const void* mapped, const void* own, int block);
+
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
 

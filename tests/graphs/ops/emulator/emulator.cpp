@@ -9,6 +9,7 @@
 #include <torch/library.h>
 
 #include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/graphs/loops/product.h"
 #include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/kernels/sources.h"
 #include "stepgraph/support/error.h"
@@ -30,7 +31,8 @@ std::string without_assembly(std::string text) {
     text.replace(found.position(), found.length(),
                  fmt::format("ptx::{}({});", name, fmt::join(operands, ", ")));
   }
-  return text;
+  return std::regex_replace(text, std::regex(R"(extern (__shared__ char \w+)\[\])"),
+                            fmt::format("$1[{}]", loops::most_shared_bytes));
 }
 
 }  // namespace
@@ -41,6 +43,8 @@ class EmulatedLoops::State {
     for (const DeviceSource& source : device_sources()) {
       folder_.write(source.name, without_assembly(source.text));
     }
+    std::filesystem::copy(repository_file("tests/graphs/ops/emulator/tensor_cores.cuh"),
+                          folder_.path(), std::filesystem::copy_options::overwrite_existing);
     library_.impl("loops_", [this](at::TensorList written, at::TensorList read,
                                    std::string_view code) { launch({written, read, code}); });
   }
@@ -73,6 +77,7 @@ class EmulatedLoops::State {
 
   void launch(const loops::BoundLoops& call) {
     const auto [source, grid] = loops::generate(call.loops);
+    TORCH_CHECK(grid.cluster == 1, "the emulator has no clusters");
     if (!loaded_.contains(source.text)) loaded_.emplace(source.text, compile(source.text));
     const auto [machine, body] = loaded_.at(source.text);
     *machine = {.threads = static_cast<unsigned>(grid.threads)};

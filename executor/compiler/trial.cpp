@@ -1,0 +1,136 @@
+#include "stepgraph/executor/compiler/trial.h"
+
+#include <algorithm>
+#include <set>
+
+#include <ATen/ATen.h>
+
+#include "stepgraph/executor/compiler/agreement.h"
+#include "stepgraph/executor/compiler/state.h"
+#include "stepgraph/executor/compiler/step_runs.h"
+#include "stepgraph/executor/job/pacing.h"
+#include "stepgraph/graphs/passes/own_calls.h"
+#include "stepgraph/graphs/torch/bridge.h"
+
+namespace stepgraph {
+namespace {
+
+constexpr int most_replays = 250;  // in a burst
+constexpr double burst_seconds = 0.03;
+constexpr int bursts = 5;
+
+std::set<const void*> optimizer_counts(const Recording& recorded) {
+  std::set<const void*> counts;
+  for (const Node& node : recorded.program.nodes) {
+    if (node.op == own_calls::advance_op)
+      counts.insert(recorded.storages[own_calls::view_at(node, 0).buffer].data());
+  }
+  return counts;
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+}  // namespace
+
+TrialRuns::TrialRuns(StepContext& context, Variant& variant,
+                     std::vector<std::shared_ptr<Communicator>> communicators, const Build& build)
+    : context_(context),
+      variant_(variant),
+      communicators_(std::move(communicators)),
+      build_(build),
+      generator_states_(state::states_of(variant.generators)) {
+  // An integer that the step moves on may be an index, which many replays would take out of range.
+  const std::set<const void*> counts = optimizer_counts(variant.recorded);
+  const auto save = [&](const at::Tensor& tensor, bool may_count) {
+    saved_.push_back({tensor, tensor.clone(), may_count && !tensor.is_floating_point()});
+  };
+  for (const state::Item& item : state::state_of(context, variant)) {
+    save(item.tensor, !counts.contains(item.tensor.storage().data()));
+  }
+  save(context.gates, false);
+  for (const at::Tensor& input : variant.inputs) inputs_.push_back(input.clone());
+  for (const int i : variant.written_inputs) {
+    save(inputs_[i], true);
+    save(variant.inputs[i], false);
+  }
+}
+
+double TrialRuns::time_replay(BuildSettings settings) const {
+  settings.timeline = false;
+  std::vector<double> times(bursts);
+  with_runner(std::move(settings), [&] {
+    replay(1);
+    const double guess = largest_of_ranks(replay(1), communicators_);
+    const auto count = static_cast<int>(std::clamp<double>(burst_seconds / guess, 1, most_replays));
+    for (double& time : times) time = replay(count);
+  });
+  return 1e6 * largest_of_ranks(median(times), communicators_);
+}
+
+std::vector<double> TrialRuns::time_calls(BuildSettings settings) const {
+  settings.timeline = true;
+  std::vector<std::vector<double>> samples;
+  with_runner(std::move(settings), [&] {
+    samples.resize(variant_.plan.program.nodes.size());
+    for (int burst = 0; burst < bursts; ++burst) {
+      replay(1);
+      const at::Tensor readings = variant_.clock.cpu();
+      const Timeline timeline = make_timeline(
+          variant_.plan, std::span(readings.const_data_ptr<int64_t>(), readings.numel()),
+          context_.device.is_cpu());
+      for (size_t node = 0; node < samples.size(); ++node) {
+        samples[node].push_back(
+            std::max(timeline.calls[node].time.length() - timeline.reading_us, 0.0));
+      }
+    }
+  });
+  std::vector<double> times(samples.size());
+  std::ranges::transform(samples, times.begin(), median);
+  return times;
+}
+
+void TrialRuns::with_runner(BuildSettings settings, const std::function<void()>& use) const {
+  settings.slots = most_replays + 1;
+  Arena arena = context_.arena;  // what a trial adds to it ends with the trial
+  const auto put_back = [&] {
+    for (const Saved& saved : saved_) saved.tensor.copy_(saved.before);
+    state::set_states(variant_.generators, generator_states_);
+    variant_.runner.reset();
+  };
+  build_(settings, arena);
+  const OnCompileStream on_compile_stream(context_.device);
+  try {
+    variant_.copies.before_replay();
+    use();
+  } catch (...) {
+    put_back();
+    throw;
+  }
+  put_back();
+}
+
+double TrialRuns::replay(int count) const {
+  const std::vector<at::Tensor> outputs = make_outputs(variant_.plan.program, context_.device);
+  const AsIsParts parts(&variant_.parts);
+  const Stopwatch watch;
+  for (int i = 0; i < count; ++i) {
+    for (const Saved& saved : saved_) {
+      if (saved.is_counter) saved.tensor.copy_(saved.before);
+    }
+    variant_.collectives.before_launch(nullptr);
+    variant_.runner->run(inputs_, outputs);
+  }
+  if (context_.device.is_cuda()) {
+    const auto stream = c10::cuda::getCurrentCUDAStream();
+    for (const auto& group : communicators_)
+      group->watch(stream, "a trial of the measured topology");
+    stream.synchronize();
+  }
+  variant_.collectives.check();
+  return watch.seconds() / count;
+}
+
+}  // namespace stepgraph

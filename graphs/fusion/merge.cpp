@@ -1,0 +1,78 @@
+#include "stepgraph/graphs/fusion/merge.h"
+
+#include <algorithm>
+
+namespace stepgraph::fusion {
+namespace {
+
+// A loop with an element for each row of `other`, as one that repeats along those rows.
+Loop along_rows(Loop loop, const Loop& other) {
+  loop.elements = other.elements;
+  loop.change_each_access([&](Instruction& access) {
+    access.view.sizes.push_back(other.columns);
+    access.view.strides.push_back(0);
+    access.view = coalesced(access.view);
+  });
+  return loop;
+}
+
+std::optional<Loop> in_sequence(const Loop& first, const Loop& later) {
+  const bool by_row = later.columns == 0 && first.reduces_rows() &&
+                      later.elements * first.columns == first.elements;
+  if ((first.elements != later.elements && !by_row) ||
+      (first.columns != 0 && later.columns != 0 && first.columns != later.columns)) {
+    return std::nullopt;
+  }
+  const Loop second = by_row ? along_rows(later, first) : later;
+  Loop loop = first;
+  loop.columns = std::max(first.columns, second.columns);
+  bool stale = false;
+  const auto stored_value = [&](const View& view) -> std::optional<int> {
+    for (const Instruction& effect : first.effects) {
+      if (effect.op == Op::store && effect.view == view) {
+        return loop.cast(effect.arguments[0], effect.type);
+      }
+    }
+    return std::nullopt;
+  };
+  // Any other look at the first one's results would see memory as it was before.
+  second.for_each_access([&](const Instruction& access) {
+    for (const Instruction& effect : first.effects) {
+      stale |=
+          has_view(effect.op) && may_overlap(effect.view, access.view) &&
+          (effect.op != Op::store || !is_element_access(access.op) || effect.view != access.view);
+    }
+  });
+  if (stale) return std::nullopt;
+  loop.add_effects(second, loop.add_values(second, stored_value));
+  return loop;
+}
+
+// A part of a buffer that nothing has written may be loaded, but only after its first write.
+bool loads_what_it_starts(const Draft& draft, const Loop& loop, int first) {
+  return std::ranges::any_of(loop.values, [&](const Instruction& value) {
+    const int buffer = value.view.buffer;
+    return has_view(value.op) && draft.buffer(buffer).role == Buffer::Role::temporary &&
+           draft.writes(first, buffer) && !draft.reads(first, buffer) &&
+           *draft.users(buffer).begin() == first;
+  });
+}
+
+}  // namespace
+
+std::optional<Loop> merged(const Draft& draft, int first, const Loop& earlier, int second,
+                           const Loop& later) {
+  std::optional<Loop> loop = in_sequence(earlier, later);
+  if (!loop || loads_what_it_starts(draft, *loop, first)) return std::nullopt;
+  std::erase_if(loop->effects, [&](const Instruction& effect) {
+    const int buffer = effect.view.buffer;
+    return effect.op == Op::store && draft.is_private(buffer) &&
+           std::ranges::all_of(draft.users(buffer), [&](int user) {
+             return user == first || user == second || !draft.reads(user, buffer);
+           });
+  });
+  loop->prune();
+  return is_sound(*loop) ? loop : std::nullopt;
+}
+
+}  // namespace stepgraph::fusion

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+
+#include "stepgraph/graphs/fusion/draft.h"
+
+namespace stepgraph::fusion {
+
+/// One sound loop for `earlier` and then `later`, which stand for two entries. It leaves out the
+/// stores that no other entry reads.
+std::optional<Loop> merged(const Draft& draft, int first, const Loop& earlier, int second,
+                           const Loop& later);
+
+}  // namespace stepgraph::fusion

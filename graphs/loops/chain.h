@@ -1,0 +1,32 @@
+// How the loops of a chain share a cluster of blocks, and its shared memory.
+#pragma once
+
+#include <vector>
+
+#include "stepgraph/graphs/loops/product.h"
+
+namespace stepgraph::loops {
+
+/// What a loop takes from the one before it and leaves for the next.
+struct Link {
+  std::optional<Held> taken;
+  std::optional<Held> left;
+  int readers = 0;  ///< the next loop's blocks
+  int cluster = 1;
+};
+
+/// For loops that are no chain, the links are empty and a cluster is one block.
+struct Layout {
+  std::vector<Link> links;
+  int cluster = 1;
+  int64_t shared_bytes = 0;  ///< those that the launch asks for
+  int64_t static_bytes = 0;  ///< at most this much more is declared, for sums of columns
+
+  bool fits() const;
+};
+
+bool is_chain(const std::vector<Loop>& loops);
+
+Layout lay_out(const std::vector<Loop>& loops);
+
+}  // namespace stepgraph::loops

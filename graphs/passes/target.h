@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "stepgraph/graphs/program/program.h"
+
+namespace stepgraph {
+
+/// What the passes know of the GPU.
+struct Target {
+  /// The microseconds that each call takes as one of many in a graph, on scratch memory.
+  using Timer =
+      std::function<std::vector<double>(const std::vector<Node>&, const std::vector<Buffer>&)>;
+
+  int most_cluster = 8;  ///< blocks; 1 before compute capability 9.0
+  Timer time;            ///< without it, estimates decide
+};
+
+}  // namespace stepgraph

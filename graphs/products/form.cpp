@@ -1,0 +1,117 @@
+#include <algorithm>
+
+#include "stepgraph/graphs/fusion/merge.h"
+#include "stepgraph/graphs/lower/builder.h"
+#include "stepgraph/graphs/passes/own_calls.h"
+#include "stepgraph/graphs/products/contest.h"
+#include "stepgraph/graphs/products/products.h"
+#include "stepgraph/graphs/products/tiles.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace products;
+using own_calls::Matmul;
+using own_calls::view_at;
+
+constexpr size_t most_tiles_timed = 3;
+constexpr double sure_microseconds = 4;  // an estimate up to which a tile wins without timing
+constexpr int window = 256;              // calls to look ahead over, which keeps the pass linear
+
+// No kernel that may still run has written it, so it can be loaded before those end.
+bool is_settled(const Draft& draft, int buffer, int entry) {
+  return draft.buffer(buffer).role == Buffer::Role::outside &&
+         std::ranges::none_of(draft.users(buffer),
+                              [&](int user) { return user < entry && draft.writes(user, buffer); });
+}
+
+Loop as_loop(const Draft& draft, int entry) {
+  const Node& call = draft[entry].node;
+  const View& out = view_at(call, Matmul::out);
+  lower::Builder builder(out.sizes,
+                         out.sizes.size() == 2 ? std::vector{0, 1} : std::vector{0, 1, 2},
+                         out.sizes.back());
+  lower::Value value = builder.product(view_at(call, Matmul::left), view_at(call, Matmul::right),
+                                       out.dtype == DType::f32 && call.math.tf32_matmul);
+  if (const View* bias = call.arguments[Matmul::bias].get<View>())
+    value = value + builder.load(*bias);
+  if (*call.arguments[Matmul::relu].get<bool>())
+    value = lower::apply(Op::maximum, {value, value.like(0)});
+  builder.store(out, value);
+  Loop loop = builder.loop();
+  loop.early = is_settled(draft, loop.right().view.buffer, entry);
+  return loop;
+}
+
+class Former {
+ public:
+  Former(Program program, const Target& target, bool keep_scopes)
+      : draft_(std::move(program)),
+        target_(target),
+        keep_scopes_(keep_scopes),
+        taken_(draft_.size()) {}
+
+  Program run() && {
+    for (int entry = 0; entry < draft_.size(); ++entry) {
+      const Node& node = draft_[entry].node;
+      if (node.op != Matmul::op || node.fence) continue;
+      // Only timing can tell whether a GPU's float64 tensor cores are fast.
+      const bool exact = view_at(node, Matmul::out).dtype == DType::f32 && !node.math.tf32_matmul;
+      if (target_.time || !exact) propose(entry);
+    }
+    return settle(std::move(draft_), contests_, target_);
+  }
+
+ private:
+  void propose(int entry) {
+    const Loop alone = as_loop(draft_, entry);
+    const std::vector<Tiled> plain = is_sound(alone) ? tilings(alone) : std::vector<Tiled>();
+    if (plain.empty()) return;
+    Contest contest{.entries = {entry}, .likely = plain[0].microseconds <= sure_microseconds};
+    add_epilogue(contest, alone);
+    add_rivals(contest, {entry}, plain);
+    contests_.push_back(std::move(contest));
+  }
+
+  void add_rivals(Contest& contest, const std::vector<int>& entries,
+                  const std::vector<Tiled>& tiled) const {
+    for (size_t i = 0; i < std::min(tiled.size(), most_tiles_timed); ++i) {
+      contest.rivals.push_back(make_rival(draft_, entries, {tiled[i].loop}));
+    }
+  }
+
+  // The first loop that loads the result and can run with it.
+  void add_epilogue(Contest& contest, const Loop& alone) {
+    const int entry = contest.entries[0];
+    const View& out = alone.effects[0].view;
+    for (const int user : draft_.conflicts({out, true}, entry, entry + window)) {
+      const std::optional<Loop>& later = draft_[user].loop;
+      if (!later || taken_[user] || !can_time(*later) || !can_join(draft_, {entry, user}) ||
+          (keep_scopes_ && !fusion::same_scope(draft_[entry].node, draft_[user].node))) {
+        continue;
+      }
+      const std::optional<Loop> both = fusion::merged(draft_, entry, alone, user, *later);
+      if (!both || both->product() == nullptr) continue;
+      const std::vector<Tiled> tiled = tilings(*both);
+      if (tiled.empty()) continue;
+      taken_[user] = true;
+      contest.entries.push_back(user);
+      add_rivals(contest, contest.entries, tiled);
+      return;
+    }
+  }
+
+  Draft draft_;
+  const Target& target_;
+  bool keep_scopes_;
+  std::vector<bool> taken_;
+  std::vector<Contest> contests_;
+};
+
+}  // namespace
+
+Program form_products(Program program, const Target& target, bool keep_scopes) {
+  return Former(std::move(program), target, keep_scopes).run();
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,21 @@
+// The passes that give small matrix products to generated kernels, in the order in which they run.
+// docs/products.md says what each is for.
+#pragma once
+
+#include "stepgraph/graphs/passes/target.h"
+
+namespace stepgraph {
+
+/// Makes a loop of each product that is faster so, with the loop that takes its result.
+Program form_products(Program program, const Target& target, bool keep_scopes);
+
+/// Joins products and loops whose rows need only the same rows of each other.
+Program form_chains(Program program, const Target& target);
+
+/// Lets the loops that make an update's gradients do that update.
+Program fold_updates(Program program, const Target& target);
+
+/// Launches products that wait for the same call, and are needed by the same, together.
+Program group_products(Program program, const Target& target);
+
+}  // namespace stepgraph

@@ -1,0 +1,88 @@
+// The topology `measured`, on one rank and on two.
+#include <fmt/format.h>
+
+#include "stepgraph/support/environment.h"
+#include "stepgraph/tests/executor/ranks/learner.h"
+
+namespace stepgraph {
+namespace {
+
+using namespace test;
+using at::Tensor;
+
+std::string candidates_of(const Executor& executor) {
+  std::string text;
+  for (const auto& [name, microseconds, chosen] : executor.plan().schedule.trials) {
+    text += fmt::format("{}: {} {}\n", name, microseconds, chosen);
+  }
+  return text;
+}
+
+// The budget is part of what a choice is remembered by, so a new one is measured afresh.
+StreamOptions measured_afresh(int64_t salt) {
+  return {.topology = Topology::measured,
+          .budget_s = 1e3 + static_cast<double>(salt % 1'000'000'000)};
+}
+
+int64_t now() {
+  return std::chrono::system_clock::now().time_since_epoch().count();
+}
+
+DEVICE_SUITE(MeasuredTopology);
+
+TEST_P(MeasuredTopology, LeavesStateAndDrawsAsTheyWereAndIsRemembered) {
+  const Tensor table = at::arange(3.0, device());
+  const Tensor place = at::zeros({1}, at::dtype(at::kLong).device(device()));
+  const Tensor total = at::zeros({4}, device());
+  const auto step = [&](const Tensor& x) {
+    total.add_(at::rand_like(x) + table.index_select(0, place));
+    place.add_(1);  // a fourth replay would reach past the table
+    return x.add_(total).sum();
+  };
+  const CompileOptions options{.streams = measured_afresh(now())};
+  const Tensor x = at::ones({4}, device());
+  at::manual_seed(3);
+  const Tensor draw = at::rand_like(x);
+  at::manual_seed(3);
+  Executor executor = compile(step, {x}, options);
+  EXPECT_EQ(number(place + total.sum()), 0);
+  EXPECT_TRUE(is_close(executor.replay({x}).output(), (draw + 1).sum(), 1e-6));
+  EXPECT_TRUE(total.equal(draw));
+
+  EXPECT_THAT(executor.explain(),
+              testing::AllOf(testing::HasSubstr("Candidates: "), testing::HasSubstr("(chosen)"),
+                             testing::HasSubstr("by measured times")));
+  if (Environment::read().cache_folder) {
+    EXPECT_EQ(candidates_of(compile(step, {x}, options)), candidates_of(executor));
+  }
+  EXPECT_THAT(
+      [&] { compile(step, {x}, {.streams = {.topology = Topology::measured, .budget_s = -1}}); },
+      throws<InputError>("budget_s"));
+}
+
+TEST_P(MeasuredTopology, IsTheSameOnAllRanksThoughOneRemembersAChoice) {
+  on_group(2, device(), [](Communicator& group) {
+    const StreamOptions streams =
+        measured_afresh(std::stoll(group.exchange(std::to_string(now()))[0]));
+    const TemporaryFolder empty;
+    for (const bool forgets : {false, group.rank() == 1}) {
+      if (forgets) setenv("STEPGRAPH_CACHE", empty.path().c_str(), 1);
+      Learner learner(group);
+      Learner plain(group);
+      Executor executor = learner.compiled({.streams = streams});
+      const std::vector<std::string> all = group.exchange(candidates_of(executor));
+      EXPECT_EQ(all[0], all[1]);
+      EXPECT_THAT(all[0],
+                  testing::AllOf(testing::HasSubstr("overlap"), testing::HasSubstr("buckets of")));
+      const Tensor x = learner.batch();
+      executor.replay({x});
+      plain.step(x);
+      executor.synchronize();
+      EXPECT_TRUE(is_close(learner.all_weights(), plain.all_weights(), 1e-5));
+      EXPECT_EQ(learner.state(0).step(), 1);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace stepgraph
