@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/kernels/kernel.h"
+#include "stepgraph/support/numbers.h"
 
 namespace stepgraph {
 namespace {
@@ -30,8 +31,10 @@ KernelSource update_kernel(Element element, int moments, int capacity) {
   return named(fmt::format("update<{}, {}, {}>", type_of(element), moments, capacity));
 }
 
-KernelSource rows_kernel(int moments, bool marked, int capacity) {
-  return named(fmt::format("update_rows<{}, {}, {}>", moments, marked, capacity));
+KernelSource rows_kernel(int moments, device::RowWork work, int capacity) {
+  return named(fmt::format("update_rows<{}, stepgraph::device::RowWork({}), {}>",
+                           work == device::RowWork::zero_marked ? 0 : moments,
+                           static_cast<int>(work), capacity));
 }
 
 KernelSource tensor_kernel(std::string_view name, Element element, int capacity) {
@@ -72,14 +75,19 @@ void launch_update(const std::vector<device::UpdateItem>& items, Element element
                spread(items), stream, factor, gates);
 }
 
-void launch_update_rows(const std::vector<device::RowsItem>& items, int moments, bool marked,
+// Few rows are marked. Blocks that work in the background end soon, so that others get their room.
+void launch_update_rows(std::vector<device::RowsItem> items, int moments, device::RowWork work,
                         cudaStream_t stream) {
+  const int64_t elements = (work == device::RowWork::update_unmarked ? 2 : 8) * block_elements;
   std::vector<Portion<device::RowsItem>> shares;
   shares.reserve(items.size());
-  for (const auto& item : items)
-    shares.push_back({item, blocks_for(item.count, device::row_quads_each(marked))});
-  launch_table([&](int capacity) { return rows_kernel(moments, marked, capacity); }, shares,
-               stream);
+  for (device::RowsItem& item : items) {
+    item.block_rows =
+        static_cast<int>(std::clamp<int64_t>(elements / item.columns, 1, device::block_threads));
+    shares.push_back(
+        {item, static_cast<int>(ceil_div(item.count / item.columns, item.block_rows))});
+  }
+  launch_table([&](int capacity) { return rows_kernel(moments, work, capacity); }, shares, stream);
 }
 
 int partial_sums(int64_t count) {
@@ -108,15 +116,16 @@ void launch_scale(const std::vector<device::TensorItem>& items, Element element,
 }
 
 std::vector<KernelSource> optimizer_kernels(int capacity) {
-  std::vector<KernelSource> kernels{advance_kernel(capacity), named("finish_norm")};
+  std::vector<KernelSource> kernels{advance_kernel(capacity), named("finish_norm"),
+                                    rows_kernel(0, device::RowWork::zero_marked, capacity)};
   for (const Element element : {Element::f32, Element::f64, Element::bf16, Element::f16}) {
     kernels.push_back(tensor_kernel("sum_squares", element, capacity));
     kernels.push_back(tensor_kernel("scale", element, capacity));
     for (int moments = device::plain_sgd; moments <= device::amsgrad; ++moments) {
       kernels.push_back(update_kernel(element, moments, capacity));
       if (element != Element::f32) continue;
-      for (const bool marked : {false, true})
-        kernels.push_back(rows_kernel(moments, marked, capacity));
+      kernels.push_back(rows_kernel(moments, device::RowWork::update_unmarked, capacity));
+      kernels.push_back(rows_kernel(moments, device::RowWork::update_marked, capacity));
     }
   }
   return kernels;

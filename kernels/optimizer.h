@@ -20,8 +20,8 @@ void launch_advance(const std::vector<device::AdvanceItem>& items, int moments, 
 void launch_update(const std::vector<device::UpdateItem>& items, Element element, int moments,
                    const double* factor, const device::Gates* gates, cudaStream_t stream);
 
-/// Updates the rows with marks, or else those without, and then zeroes the others' gradients.
-void launch_update_rows(const std::vector<device::RowsItem>& items, int moments, bool marked,
+/// It sets each item's `block_rows`.
+void launch_update_rows(std::vector<device::RowsItem> items, int moments, device::RowWork work,
                         cudaStream_t stream);
 
 /// How many partial sums a tensor of `count` elements gives.

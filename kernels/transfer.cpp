@@ -31,6 +31,14 @@ void launch_transfer(const std::vector<device::TransferItem>& items, const devic
   launch_table(transfer_kernel, rest, stream, fetched);
 }
 
+void launch_fetch_ahead(const device::Ring& ring, cudaStream_t stream) {
+  Kernel::load(fetch_ahead_kernel()).launch({}, stream, ring);
+}
+
+KernelSource fetch_ahead_kernel() {
+  return {"#include \"transfer.cuh\"", "stepgraph::device::fetch_ahead"};
+}
+
 KernelSource transfer_kernel(int capacity) {
   return {"#include \"transfer.cuh\"", fmt::format("stepgraph::device::transfer<{}>", capacity)};
 }

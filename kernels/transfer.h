@@ -15,4 +15,8 @@ void launch_transfer(const std::vector<device::TransferItem>& items, const devic
 
 KernelSource transfer_kernel(int capacity);
 
+/// After the launch that fetches a slot.
+void launch_fetch_ahead(const device::Ring& ring, cudaStream_t stream);
+KernelSource fetch_ahead_kernel();
+
 }  // namespace stepgraph

@@ -1,7 +1,8 @@
 // Most rows of a large embedding table have a gradient of 0, and the indices tell which before
-// backward starts. A first call updates those, and zeroes the gradient of the others alone. A
-// second updates the others. No call reads or writes the whole gradient.
+// backward starts. One call updates those meanwhile. Only the other rows' gradient is ever zeroed
+// or read, and a second call updates them.
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "stepgraph/graphs/fusion/fusion.h"
@@ -18,8 +19,7 @@ using own_calls::list_at;
 using own_calls::Update;
 using own_calls::UpdateRows;
 
-constexpr int64_t least_bytes = int64_t{8}
-                                << 20;  // of all tables: less is not worth three launches
+constexpr int64_t least_bytes = int64_t{8} << 20;  // of all tables: less is not worth more launches
 
 struct Table {
   size_t parameter = 0;
@@ -119,14 +119,16 @@ class Splitter {
     replaced_.insert({advance, entry});
     insertions_[std::min(floor, advance)].push_back(draft_[advance].node);
     const Argument::List marks = mark(tables, update, insertions_[floor]);
-    insertions_[floor].push_back(rows_call(update, tables, marks, false));
+    const auto [zero, unmarked, marked] = row_calls(update, tables, marks);
+    insertions_[floor].push_back(zero);
+    insertions_[floor].push_back(unmarked);
     if (!others.empty()) insertions_[entry].push_back(part_of(update, others));
     int last_scatter = 0;
     for (const Table& table : tables) {
       replaced_.insert(table.fill);
       last_scatter = std::max(last_scatter, table.scatter);
     }
-    insertions_[last_scatter].push_back(rows_call(update, tables, marks, true));
+    insertions_[last_scatter].push_back(marked);
   }
 
   // Adds the calls that count each row's lookups, and returns each table's counts.
@@ -157,8 +159,8 @@ class Splitter {
     return marks;
   }
 
-  static Node rows_call(const Node& update, const std::vector<Table>& tables,
-                        const Argument::List& marks, bool marked) {
+  static std::array<Node, 3> row_calls(const Node& update, const std::vector<Table>& tables,
+                                       const Argument::List& marks) {
     std::vector<size_t> chosen;
     double all = 0;
     double looked_up = 0;
@@ -167,21 +169,21 @@ class Splitter {
       all += static_cast<double>(table.gradient.numel());
       looked_up += static_cast<double>(table.indices.numel() * table.gradient.sizes[1]);
     }
-    Node call = part_of(update, chosen);
-    std::vector<Argument> part = std::move(call.arguments);
-    for (Argument& gradient : std::get<Argument::List>(part[Update::gradients].value)) {
-      std::get<View>(gradient.value).written = !marked;
-    }
-    call.op = UpdateRows::op;
-    call.arguments = {part[Update::parameters],
-                      part[Update::gradients],
-                      part[Update::moments],
-                      part[Update::coefficients],
-                      part[Update::rows],
-                      {marks},
-                      {marked},
-                      {marked ? looked_up / all : 1 - looked_up / all}};
-    return call;
+    Node marked = part_of(update, chosen);
+    const std::vector<Argument> part = std::move(marked.arguments);
+    marked.op = UpdateRows::op;
+    marked.arguments = {part[Update::parameters],   part[Update::gradients], part[Update::moments],
+                        part[Update::coefficients], part[Update::rows],      {marks},
+                        {looked_up / all}};
+    Node unmarked = marked;
+    unmarked.arguments[UpdateRows::gradients] = {Argument::List()};
+    unmarked.arguments[UpdateRows::share] = {1 - looked_up / all};
+    Node zero = marked;
+    zero.op = UpdateRows::zero_op;
+    zero.arguments = {part[Update::gradients]};
+    change_each_view(zero.arguments, [](View& view) { view.written = true; });
+    zero.arguments.insert(zero.arguments.end(), {{marks}, {looked_up / all}});
+    return {zero, unmarked, marked};
   }
 
   Program program_;

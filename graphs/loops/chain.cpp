@@ -55,6 +55,7 @@ Layout lay_out(const std::vector<Loop>& loops) {
   // Two places in turn, since one block may write the next rows while another reads the last.
   for (size_t i = 0; i < loops.size(); ++i) {
     Link& link = layout.links[i];
+    link.chained = true;
     link.cluster = layout.cluster;
     if (!loops[i].has(Op::hold)) continue;
     const Loop& reader = loops[i + 1];

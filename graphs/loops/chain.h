@@ -9,6 +9,7 @@ namespace stepgraph::loops {
 
 /// What a loop takes from the one before it and leaves for the next.
 struct Link {
+  bool chained = false;
   std::optional<Held> taken;
   std::optional<Held> left;
   int readers = 0;  ///< the next loop's blocks

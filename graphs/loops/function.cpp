@@ -32,7 +32,7 @@ class Writer {
 
   std::string run() && {
     declare();
-    begin();
+    if (!link_.chained) begin();
     const Marks all(loop_.values.size(), true);
     if (tiling_.chunks == 1) load_vectors(all, true);
     const int64_t step = tiling_.bands * tiling_.band_rows();
@@ -47,6 +47,7 @@ class Writer {
     }
     if (tiling_.chunks == 1) load_vectors(all, false);
     if (loop_.product() != nullptr) finish_product();
+    if (link_.chained && loop_.product() == nullptr) line("look_ahead();");
     if (by_rows_) reduce_rows();
     write_effects();
     line("}}");
@@ -107,27 +108,38 @@ class Writer {
   }
 
   void begin() {
-    const bool early = loop_.early || loop_.follows;
-    if (!early) line("wait();");
+    if (!loop_.early) line("wait();");
     if (loop_.product() != nullptr) {
       line("{} multiplier;", product_type(loop_, link_.taken));
       line("multiplier.begin({}, tile * {});", factor_address(loop_.right()), loop_.tile.columns);
     }
-    if (early) line("wait();");
+    if (loop_.early) line("wait();");
   }
 
   // After the loop's other loads, which are in flight meanwhile.
   void finish_product() {
     if (link_.taken) {
+      line("look_ahead();");
       line("multiplier.finish(shared_at<{}>({}), 0);", cuda_type(loop_.left().type),
            link_.taken->offset);
     } else {
       line("multiplier.finish({}, top);", factor_address(loop_.left()));
+      if (link_.chained) line("look_ahead();");
     }
     line("Pack<float, width> x{}[slots] = {{}};", number_of(*loop_.product()));
     open_slots();
-    line("x{}[k] = multiplier.totals<width>(group, column % {});\n}}", number_of(*loop_.product()),
-         loop_.tile.columns);
+    line("x{}[k] = multiplier.template totals<width>(group, column % {});\n}}",
+         number_of(*loop_.product()), loop_.tile.columns);
+  }
+
+  bool is_tiled() const { return loop_.tile.rows > 0; }
+
+  // A tile leaves out the tests that its sizes settle, since its time is mostly instructions.
+  std::string past_rows() const {
+    const bool has_idle_groups = !is_tiled() || tiling_.threads() < 32 * loop_.tile.warps();
+    const bool is_ragged = !is_tiled() || tiling_.matrix_rows % tiling_.groups != 0;
+    return fmt::format("{} || {}", has_idle_groups ? "group >= groups" : "false",
+                       is_ragged ? "row >= end" : "false");
   }
 
   // Defines `row`, `column`, and the `count` of elements there, which is not 0.
@@ -140,8 +152,10 @@ class Writer {
     const std::string_view part = tiling_.chunks > 1 ? "chunk" : "tile";
     line("const Index column = ({} * lanes + lane) * width;",
          tiling_.slots_go_down ? std::string(part) : fmt::format("({} * slots + k)", part));
-    line("if ({}column >= {}) continue;", in_every_row ? "" : "group >= groups || row >= end || ",
-         tiling_.columns);
+    line("if ({}{}) continue;", in_every_row ? "" : past_rows() + " || ",
+         is_tiled() && tiling_.columns % loop_.tile.columns == 0
+             ? "false"
+             : fmt::format("column >= {}", tiling_.columns));
     const int64_t ragged = tiling_.columns % tiling_.width;
     line("const int count = {}width;",
          ragged == 0 ? "" : fmt::format("column == {} ? {} : ", tiling_.columns - ragged, ragged));
@@ -323,7 +337,7 @@ class Writer {
       if (source.op == Op::gather) {
         define(source, load_if(in_table(source), source, "column"));
       } else if (is_product(source.op)) {
-        define(source, "multiplier.totals<1>(group, column)[0]");
+        define(source, "multiplier.template totals<1>(group, column)[0]");
       } else {
         define(source, source.op == Op::load ? "*" + address(source, "column") : element(source));
       }

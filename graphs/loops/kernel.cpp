@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/loops/expressions.h"
 #include "stepgraph/graphs/loops/function.h"
 
 namespace stepgraph::loops {
@@ -39,21 +40,41 @@ std::string side_by_side(const std::vector<Member>& members, size_t functions) {
   return text;
 }
 
-// The first meeting makes sure that no block writes to one that has not started.
-std::string in_turn(const std::vector<Member>& members, int cluster) {
-  std::string text = fmt::format(
-      "const unsigned band = blockIdx.x / {0}, tile = blockIdx.x % {0};\n"
-      "const auto meet = [] {{ meet_cluster<{0}>(); }};\nmeet();\n",
-      cluster);
-  int64_t operands = 0;
-  for (const Member& member : members) {
-    text += fmt::format(
-        "if (tile < {0}) loop{1}(operands.at + {2}, band * {0} + tile, {3}); else {3}();\n",
-        member.tiling.tiles, member.function, operands,
-        &member == members.data() ? "start" : "meet");
-    operands += member.operands;
+// Declares the product of a chain's loop, and `begin`, which loads the first of its right factor.
+std::string multiplier_of(const Loop& loop, const Link& link, size_t number, int64_t operand) {
+  if (loop.product() == nullptr)
+    return fmt::format("int multiplier{0};\nconst auto begin{0} = [] {{}};\n", number);
+  for (const Instruction* value = loop.values.data(); value != &loop.right(); ++value) {
+    if (has_view(value->op)) ++operand;
   }
-  return text;
+  return fmt::format(
+      "{1} multiplier{0};\nconst auto begin{0} = [&] {{\nif (tile < {2}) "
+      "multiplier{0}.begin(static_cast<{3}*>(operands.at[{4}]), tile * {5});\n}};\n",
+      number, product_type(loop, link.taken), tile(loop).tiles, cuda_type(loop.right().type),
+      operand, loop.tile.columns);
+}
+
+// Each loop loads the next one's weights while it works. The first meeting makes sure that no block
+// writes to one that has not started.
+std::string in_turn(const std::vector<Loop>& loops, const std::vector<Member>& members,
+                    const Layout& layout) {
+  std::string declarations = fmt::format(
+      "const unsigned band = blockIdx.x / {0}, tile = blockIdx.x % {0};\n"
+      "const auto begin{1} = [] {{}};\n",
+      layout.cluster, loops.size());
+  std::string text;
+  int64_t operands = 0;
+  for (size_t i = 0; i < loops.size(); ++i) {
+    declarations += multiplier_of(loops[i], layout.links[i], i, operands);
+    text += fmt::format("meet_cluster<{}>();\n", layout.cluster);
+    if (i == 0) text += loops[0].early ? "begin0();\nstart();\n" : "start();\nbegin0();\n";
+    text += fmt::format(
+        "if (tile < {0}) loop{1}(operands.at + {2}, band * {0} + tile, multiplier{3}, begin{4}); "
+        "else begin{4}();\n",
+        members[i].tiling.tiles, members[i].function, operands, i, i + 1);
+    operands += members[i].operands;
+  }
+  return declarations + text;
 }
 
 // Blocks that sum columns are few and long, and all should run at once. A product leaves room for
@@ -93,16 +114,16 @@ LoopKernel generate(const std::vector<Loop>& loops) {
                                  tile_threads > 0 ? "chains" : "loops");
   for (size_t i = 0; i < bodies.size(); ++i) {
     text += fmt::format(
-        "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block, auto wait) "
+        "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block, {}) "
         "{{\n{}}}\n",
-        i, bodies[i]);
+        i, is_chain(loops) ? "auto& multiplier, auto look_ahead" : "auto wait", bodies[i]);
   }
   text += fmt::format(
       "struct Operands {{ void* at[{}]; }};\n"
       "__global__ void __launch_bounds__({}{}) loops(const __grid_constant__ Operands operands) "
       "{{\nconst auto start = [] {{ await_earlier_kernels(); }};\n{}}}\n",
       std::max<int64_t>(operands, 1), threads, wants_two_blocks_each(loops, threads) ? ", 2" : "",
-      is_chain(loops) ? in_turn(members, layout.cluster) : side_by_side(members, bodies.size()));
+      is_chain(loops) ? in_turn(loops, members, layout) : side_by_side(members, bodies.size()));
   return {{std::move(text), "loops"},
           {.blocks = static_cast<int>(blocks),
            .threads = threads,

@@ -35,10 +35,12 @@ struct Update {
   enum : uint8_t { parameters, gradients, moments, coefficients, factor, gates, rows, copies };
 };
 
-/// The update of tables' rows: those with a mark, or else those without, whose gradient is 0.
+/// The update of tables' rows: those with a mark or, given no gradients, the others.
 struct UpdateRows {
   static constexpr std::string_view op = "stepgraph::update_rows_";
-  enum : uint8_t { tables, gradients, moments, coefficients, rows, marks, marked, share };
+  /// (gradients, marks, share): zeroes the rows with a mark.
+  static constexpr std::string_view zero_op = "stepgraph::zero_rows_";
+  enum : uint8_t { tables, gradients, moments, coefficients, rows, marks, share };
 };
 
 struct Matmul {

@@ -64,8 +64,8 @@ Cost cost_of(const Node& node) {
   for (const auto& result : node.results) {
     if (result) count(*result);
   }
-  if (node.op == own_calls::UpdateRows::op) {
-    cost.bytes *= *node.arguments[own_calls::UpdateRows::share].get<double>();
+  if (node.op == own_calls::UpdateRows::op || node.op == own_calls::UpdateRows::zero_op) {
+    cost.bytes *= *node.arguments.back().get<double>();
   }
   if (views.empty() || cost.operations > 0) return cost;
   return {cost.bytes, operations(node, views), views[0]->dtype};
@@ -73,7 +73,7 @@ Cost cost_of(const Node& node) {
 
 bool is_background(const Node& node) {
   using own_calls::UpdateRows;
-  return node.op == UpdateRows::op && !*node.arguments[UpdateRows::marked].get<bool>();
+  return node.op == UpdateRows::op && own_calls::list_at(node, UpdateRows::gradients).empty();
 }
 
 double estimate_microseconds(const Node& node) {

@@ -16,8 +16,9 @@ using namespace products;
 
 constexpr int window = 256;  // calls to look ahead over, which keeps the pass linear
 constexpr size_t most_loops = 24;
-constexpr size_t most_shapes_timed = 3;
+constexpr size_t most_shapes_timed = 4;
 constexpr int warps = 8;
+constexpr double meeting_microseconds = 0.8;    // of a cluster, which has to wait for its stores
 constexpr int64_t most_columns = 512;           // that one block takes
 constexpr int64_t most_weight_bytes = 1 << 20;  // which each cluster reads
 constexpr double most_delay = 5;  // microseconds, of the chain's start for a later loop's operand
@@ -108,7 +109,7 @@ std::optional<Shaped> shaped(const std::vector<Loop>& stages, int rows, int clus
     if (!tiled) return std::nullopt;
     tiled->loop.follows = !chain.loops.empty();
     chain.loops.push_back(std::move(tiled->loop));
-    chain.microseconds += tiled->microseconds + (cluster > 1 ? 0.2 : 0);
+    chain.microseconds += tiled->microseconds + (cluster > 1 ? meeting_microseconds : 0);
   }
   const loops::Layout layout = lay_out(chain.loops);
   if (layout.cluster != cluster || !layout.fits()) return std::nullopt;

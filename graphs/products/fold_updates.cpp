@@ -23,6 +23,7 @@ using own_calls::Update;
 using Factors = device::Coefficients<double>;
 
 constexpr size_t most_tiles_timed = 2;
+constexpr int64_t few_elements = 1 << 14;
 
 // What device::update_element does. All of a parameter's tensors lie in memory as it does.
 Loop update_loop(const Node& update, size_t i) {
@@ -122,7 +123,7 @@ Contest contest_of(const Draft& draft, const Part& part) {
   return contest;
 }
 
-// The updates whose gradients all come from single loops, of which one or more multiply.
+// The updates whose gradients all come from single loops, and are products or else small.
 std::set<int> candidates(const Program& program) {
   std::map<int, const Node*> writers;
   std::set<int> found;
@@ -132,14 +133,16 @@ std::set<int> candidates(const Program& program) {
       const Node* advance = writers[own_calls::view_at(node, Update::coefficients).buffer];
       bool all = advance != nullptr && !fusion::may_skip(*advance);
       bool multiplies = false;
+      int64_t elements = 0;
       for (const Argument& gradient : list_at(node, Update::gradients)) {
         const Node* writer = writers[gradient.get<View>()->buffer];
         const std::optional<Loop> loop =
             writer != nullptr ? loops::single_loop(*writer) : std::nullopt;
         all = all && loop && gradient.get<View>()->dtype != DType::f64;
+        elements += gradient.get<View>()->numel();
         multiplies = multiplies || (loop && loop->product() != nullptr);
       }
-      if (all && multiplies) found.insert(index);
+      if (all && (multiplies || elements <= few_elements)) found.insert(index);
     }
     for (const Access& access : accesses(node)) {
       if (access.writes) writers[access.buffer] = &node;

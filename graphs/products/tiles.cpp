@@ -19,7 +19,7 @@ using loops::Tile;
 // An H100, roughly. Rates are for one multiprocessor and one cycle.
 constexpr double multiprocessors = 132;
 constexpr double cycles_per_microsecond = 1750;
-constexpr double far_bytes = 40;    // from the L2 cache
+constexpr double far_bytes = 26;    // from the L2 cache
 constexpr double near_bytes = 100;  // from L1 or shared memory
 constexpr double tensor_products = 600;
 constexpr double exact_products = 120;
@@ -69,6 +69,8 @@ double estimate(const Loop& loop, double crowd) {
                       area * depth / (exact ? exact_products : tensor_products) *
                           std::max(1.0, 4.0 / tile.warps())}) +
             8 * area * tile.splits / near_bytes;
+    const int fragment = tile.rows + tile.columns / tile.across;
+    waiting += static_cast<double>(4 * fragment * rounds_of(loop));
     waiting += load_cycles * static_cast<double>(ceil_div(rounds_of(loop), rounds_at_once(loop))) +
                area * static_cast<double>(loop.values.size()) / (8 * tile.warps());
   }

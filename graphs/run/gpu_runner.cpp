@@ -64,6 +64,7 @@ class PlanCapture {
       for (int reading = 0; reading < first_readings; ++reading) read_clock(reading, main);
       check_cuda(cudaEventRecord(loaded_.get(), main), "capturing the step");
       entered_[0] = true;
+      if (streams_.size() > 1) ring_.launch_fetch_ahead(enter(streams_.size() - 1, {}));
       for (int node = 0; node < std::ssize(plan_.program.nodes); ++node) add(node);
       ring_.launch_stores(enter(streams_.size() - 1, store_waits_));
     } catch (...) {

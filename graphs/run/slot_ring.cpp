@@ -1,5 +1,6 @@
 #include "stepgraph/graphs/run/slot_ring.h"
 
+#include <atomic>
 #include <cstring>
 #include <mutex>
 
@@ -49,17 +50,23 @@ SlotRing::SlotRing(const Program& program, const Bindings& bindings, const Calls
   if (loads_.empty() && !stores_.empty()) loads_.push_back({});  // fetches the slot for the stores
 
   constexpr int64_t progress_words = sizeof(device::RingProgress) / word_bytes;
-  on_device_ = at::zeros({progress_words + word}, at::dtype(at::kLong).device(bindings.device));
-  memory_ = make_pinned(word_bytes * std::max(word, 1) * slots);
+  on_device_ = at::zeros({progress_words + 2 * word}, at::dtype(at::kLong).device(bindings.device));
+  memory_ = make_pinned(word_bytes * (word + 1) * slots);
+  std::memset(memory_.get(), 0, word_bytes * (word + 1) * slots);
   ring_ = {.words = static_cast<const Word*>(memory_.get()),
            .slot_words = word,
            .slots = slots,
            .current = static_cast<Word*>(on_device_.data_ptr()) + progress_words,
+           .ahead = static_cast<Word*>(on_device_.data_ptr()) + progress_words + word,
            .progress = static_cast<device::RingProgress*>(on_device_.data_ptr())};
 }
 
 void SlotRing::launch_loads(cudaStream_t stream) const {
   launch_transfer(loads_, ring_, stream);
+}
+
+void SlotRing::launch_fetch_ahead(cudaStream_t stream) const {
+  if (!loads_.empty()) stepgraph::launch_fetch_ahead(ring_, stream);
 }
 
 void SlotRing::launch_stores(cudaStream_t stream) const {
@@ -68,8 +75,17 @@ void SlotRing::launch_stores(cudaStream_t stream) const {
   launch_transfer(stores_, fetched, stream);
 }
 
+unsigned long long* SlotRing::next_slot() const {
+  return static_cast<Word*>(memory_.get()) + launches_ % ring_.slots * (ring_.slot_words + 1);
+}
+
+void SlotRing::advance() {
+  const std::atomic_ref number(next_slot()[ring_.slot_words]);
+  number.store(++launches_, std::memory_order_release);
+}
+
 void SlotRing::fill(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs) {
-  Word* word = static_cast<Word*>(memory_.get()) + static_cast<ptrdiff_t>(slot_) * ring_.slot_words;
+  Word* word = next_slot();
   for (const auto& tensors : {inputs, outputs}) {
     for (const at::Tensor& tensor : tensors)
       *word++ = reinterpret_cast<Word>(tensor.const_data_ptr());

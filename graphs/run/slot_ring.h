@@ -24,14 +24,18 @@ class SlotRing {
   const at::Tensor& random_words() const { return random_words_; }
 
   void launch_loads(cudaStream_t stream) const;
+  /// Optional, after the loads and off the critical path.
+  void launch_fetch_ahead(cudaStream_t stream) const;
   void launch_stores(cudaStream_t stream) const;
 
   /// Fills the next slot, and moves the generators on as the eager step would.
   void fill(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs);
   /// Call it once the graph has been launched on the slot that was filled.
-  void advance() { slot_ = (slot_ + 1) % ring_.slots; }
+  void advance();
 
  private:
+  unsigned long long* next_slot() const;
+
   const Program& program_;
   const Bindings& bindings_;
   at::Tensor random_words_;
@@ -40,7 +44,7 @@ class SlotRing {
   std::vector<device::TransferItem> stores_;
   PinnedMemory memory_;
   device::Ring ring_{};
-  int slot_ = 0;
+  uint64_t launches_ = 0;
 };
 
 }  // namespace stepgraph

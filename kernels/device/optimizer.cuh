@@ -49,15 +49,9 @@ __device__ void store_weights(const UpdateItem& item, long long index, const Qua
   }
 }
 
-/// `load` gives the gradients. Stores the new moments, and returns the new weights.
-template <typename T, int moments, typename Item, typename Real>
-__device__ Quad<T> update_quad(const Item& item, long long index, const auto& load,
-                               const Coefficients<Real>& coefficients, Real scale) {
-  Quad<T> weights = load_quad<T>(item.weights, index, item.count);
-  Quad<T> stored[3];
-#pragma unroll
-  for (int m = 0; m != moments; ++m) stored[m] = load_quad<T>(item.moments[m], index, item.count);
-  const Quad<T> gradients = load();
+template <typename T, int moments, typename Real>
+__device__ void update_quad(const Coefficients<Real>& coefficients, Real scale,
+                            const Quad<T>& gradients, Quad<T>& weights, Quad<T> (&stored)[3]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     Real weight = weights.at[i];
@@ -68,9 +62,6 @@ __device__ Quad<T> update_quad(const Item& item, long long index, const auto& lo
     weights.at[i] = weight;
     for (int m = 0; m != moments; ++m) stored[m].at[i] = moment[m];
   }
-#pragma unroll
-  for (int m = 0; m != moments; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
-  return weights;
 }
 
 template <typename T, int moments, int capacity>
@@ -87,38 +78,67 @@ __global__ void __launch_bounds__(block_threads)
   const Real scale = factor != nullptr ? static_cast<Real>(*factor) : 1;
 
   for_each_quad(table, which, item.count, [&](long long index) {
-    const auto gradients = [&] { return load_gradients<T>(item, index); };
-    store_weights(item, index,
-                  update_quad<T, moments>(item, index, gradients, coefficients, scale));
+    Quad<T> weights = load_quad<T>(item.weights, index, item.count);
+    Quad<T> stored[3];
+#pragma unroll
+    for (int m = 0; m != moments; ++m) stored[m] = load_quad<T>(item.moments[m], index, item.count);
+    update_quad<T, moments>(coefficients, scale, load_gradients<T>(item, index), weights, stored);
+    store_weights(item, index, weights);
+#pragma unroll
+    for (int m = 0; m != moments; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
   });
 }
 
-/// Updates the rows that are `marked`, or else the others, and then zeroes the marked gradients.
-template <int moments, bool marked, int capacity>
+/// Its loads and stores leave the cache to the step's other work.
+template <int moments>
+__device__ void update_streamed(const RowsItem& item, long long index,
+                                const Coefficients<float>& coefficients, bool has_gradient) {
+  const auto load = [&](const float* base) {
+    if (!is_whole_quad(base + index, 4)) return load_quad<float>(base, index, item.count);
+    const float4 quad = __ldcs(reinterpret_cast<const float4*>(base + index));
+    return Quad<float>{quad.x, quad.y, quad.z, quad.w};
+  };
+  const auto store = [&](float* base, const Quad<float>& quad) {
+    if (!is_whole_quad(base + index, 4)) return store_quad(base, index, item.count, quad);
+    __stcs(reinterpret_cast<float4*>(base + index),
+           {quad.at[0], quad.at[1], quad.at[2], quad.at[3]});
+  };
+  Quad<float> weights = load(item.weights), stored[3];
+#pragma unroll
+  for (int m = 0; m != moments; ++m) stored[m] = load(item.moments[m]);
+  update_quad<float, moments>(coefficients, 1.0F,
+                              has_gradient ? load(item.gradients) : Quad<float>{}, weights, stored);
+  store(item.weights, weights);
+#pragma unroll
+  for (int m = 0; m != moments; ++m) store(item.moments[m], stored[m]);
+}
+
+/// A block first lists those of its rows that it has work for, so that all its threads are busy.
+template <int moments, RowWork work, int capacity>
 __global__ void __launch_bounds__(block_threads)
     update_rows(const __grid_constant__ Table<RowsItem, capacity> table) {
-  constexpr int quads = row_quads_each(marked);
+  __shared__ int listed, list[block_threads];
   const int which = table.find(blockIdx.x);
   const RowsItem& item = table.items[which];
-  const long long block = static_cast<int>(blockIdx.x) - table.begin(which);
-  const auto place = [&](int i) { return 4 * ((block * quads + i) * block_threads + threadIdx.x); };
+  const long long first =
+      (static_cast<long long>(blockIdx.x) - table.begin(which)) * item.block_rows;
+  if (threadIdx.x == 0) listed = 0;
+  __syncthreads();
   await_earlier_kernels();
-  float marks[quads];
-#pragma unroll
-  for (int i = 0; i < quads; ++i)
-    marks[i] = place(i) < item.count ? item.marks[place(i) / item.columns] : 0;
-  const Coefficients<float> coefficients = item.coefficients->template as<float>();
-#pragma unroll
-  for (int i = 0; i < quads; ++i) {
-    const long long index = place(i);
-    const auto gradients = [&] {
-      return marked ? load_quad<float>(item.gradients, index, item.count) : Quad<float>{};
-    };
-    if (index < item.count && (marks[i] != 0) == marked) {
-      store_quad(item.weights, index, item.count,
-                 update_quad<float, moments>(item, index, gradients, coefficients, 1.0F));
-    } else if (!marked) {
+  if (threadIdx.x < item.block_rows && (first + threadIdx.x) * item.columns < item.count &&
+      (item.marks[first + threadIdx.x] == 0) == (work == RowWork::update_unmarked)) {
+    list[atomicAdd(&listed, 1)] = threadIdx.x;
+  }
+  Coefficients<float> coefficients{};
+  if (work != RowWork::zero_marked) coefficients = item.coefficients->template as<float>();
+  __syncthreads();
+  const unsigned quads = item.columns / 4;
+  for (unsigned i = threadIdx.x; i < listed * quads; i += block_threads) {
+    const long long index = (first + list[i / quads]) * item.columns + i % quads * 4;
+    if constexpr (work == RowWork::zero_marked) {
       store_quad(item.gradients, index, item.count, Quad<float>{});
+    } else {
+      update_streamed<moments>(item, index, coefficients, work == RowWork::update_marked);
     }
   }
 }

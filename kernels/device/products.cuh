@@ -30,6 +30,8 @@ struct Fragment {
   static constexpr int vectors = along_depth ? count : terms;
   Pack<T, width> packs[vectors];
 
+  /// Unless it is `ragged`, it reaches past no edge.
+  template <bool ragged_outer, bool ragged_depth>
   __device__ void load(const T* matrix, int outer, int term) {
     constexpr int length = along_depth ? Layout::depth : Layout::outer;
     const int left = length - (along_depth ? term : outer);
@@ -39,7 +41,8 @@ struct Fragment {
       const int at_term = term + (along_depth ? 0 : i);
       const T* first = matrix + at_outer * Layout::outer_stride + at_term * Layout::depth_stride;
       packs[i] = {};
-      if (at_outer >= Layout::outer || at_term >= Layout::depth) continue;
+      if ((ragged_outer && at_outer >= Layout::outer) || (ragged_depth && at_term >= Layout::depth))
+        continue;
       const int taken = length % width == 0 ? width : min(left, width);
       if constexpr (Layout::aligned) {
         packs[i] = load_vector<T, width>(taken, first);
@@ -86,7 +89,7 @@ class Product {
     right_ = right;
     column_ = first_column + warp_column() + lane() / 4 * (each / 8);
 #pragma unroll
-    for (int i = 0; i < at_once; ++i) rights_[i].load(right_, column_, term(i));
+    for (int i = 0; i < at_once; ++i) load_right(i, i);
   }
 
   /// Leaves each split's sums at the start of shared memory.
@@ -96,11 +99,12 @@ class Product {
     for (int round = 0; round < rounds; round += at_once) {
       Fragment<T, precision, Left, rows / 8> lefts[at_once];
 #pragma unroll
-      for (int i = 0; i < at_once; ++i) lefts[i].load(left, row, term(round + i));
+      for (int i = 0; i < at_once; ++i)
+        lefts[i].template load<Left::outer % rows != 0, ragged_depth>(left, row, term(round + i));
 #pragma unroll
       for (int i = 0; i < at_once; ++i) {
         add(lefts[i], rights_[i]);
-        if (rounds > at_once) rights_[i].load(right_, column_, term(round + at_once + i));
+        if (round + at_once < rounds) load_right(i, round + at_once + i);
       }
     }
     write_sums();
@@ -124,6 +128,7 @@ class Product {
   static constexpr int each = columns / across;
   static constexpr int terms = 16 / sizeof(T);
   static constexpr int rounds = (Left::depth + 4 * terms * splits - 1) / (4 * terms * splits);
+  static constexpr bool ragged_depth = Left::depth % (4 * terms * splits * at_once) != 0;
   static constexpr bool in_doubles = sizeof(T) == 4 && precision == Precision::exact;
   using Real = typename Choice<in_doubles, double, float>::type;
   using Word = typename Choice<in_doubles, double, unsigned>::type;
@@ -136,6 +141,11 @@ class Product {
   }
   __device__ static float* place(int split, int row, int column) {
     return shared_at<float>(0) + (split * rows + row) * (columns + 4) + column;
+  }
+
+  __device__ void load_right(int i, int round) {
+    rights_[i].template load<Right::outer % columns != 0, ragged_depth>(right_, column_,
+                                                                        term(round));
   }
 
   __device__ void add(const Fragment<T, precision, Left, rows / 8>& left,

@@ -8,7 +8,11 @@ namespace stepgraph::device {
 
 __device__ inline unsigned to_tf32(float value) {
   unsigned rounded;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));  // one instruction, and not two
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+#endif
   return rounded;
 }
 

@@ -138,13 +138,15 @@ struct RowsItem {
   long long count;
   const Coefficients<double>* coefficients;
   const float* marks;  // one for each row
-  long long columns;
+  int columns;
+  int block_rows;  // at most a block's threads
 };
 
-/// Most marked quads are passed over, so a thread looks at more of them.
-STEPGRAPH_SHARED constexpr int row_quads_each(bool marked) {
-  return marked ? 4 : 2;
-}
+enum class RowWork : int {
+  update_unmarked,  // with a gradient of 0
+  zero_marked,      // their gradient
+  update_marked,
+};
 
 inline constexpr long long squares_each_block = 32 * block_threads;
 

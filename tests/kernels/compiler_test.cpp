@@ -20,6 +20,7 @@ TEST(Kernels, AllCompileWithoutADevice) {
   for (const auto& [capacity, capability] : {std::pair(small_table, 80), {large_table, 90}}) {
     std::vector<KernelSource> sources = optimizer_kernels(capacity);
     sources.push_back(transfer_kernel(capacity));
+    sources.push_back(fetch_ahead_kernel());
     for (const unsigned bytes : {1, 2, 4}) sources.push_back(fill_kernel(bytes));
     for (const char* name : {"stamp", "mark", "gate", "occupy"})
       sources.push_back(marks_kernel(name));

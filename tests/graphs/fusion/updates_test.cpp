@@ -92,14 +92,15 @@ TEST(TableUpdates, TakeTheRowsWithoutAGradientBeforeBackward) {
     stepgraph::loops_([%7!:f32[100000]], [], "100000 v0=constant.f32(0) store.f32(v0)")
     stepgraph::loops_([%7!:f32[100000,1]], [%0:i64[25000]],
         "25000x1 v0=constant.bool(1) v1=constant.f32(1) v2=load.i64 scatter_add.f32(v2,v1,v0)")
-    stepgraph::update_rows_([%1!:f32[100000,40]], [%5!:f32[100000,40]], [], %6:f64[1,11], [0],
-        [%7:f32[100000,1]], false, 0.75)
+    stepgraph::zero_rows_([%5!:f32[100000,40]], [%7:f32[100000,1]], 0.25)
+    stepgraph::update_rows_([%1!:f32[100000,40]], [], [], %6:f64[1,11], [0],
+        [%7:f32[100000,1]], 0.75)
     %4:f32[25000,40] = aten::flip(%3:f32[25000,40], [0])
     stepgraph::loops_([%5!:f32[100000,40]], [%0:i64[25000,40]{1,0}, %4:f32[1000000]],
         "25000x40 v0=load.i64 v1=constant.i64(-1) v2=ne.bool(v0,v1) v3=load.f32
         scatter_add.f32(v0,v3,v2)")
     stepgraph::update_rows_([%1!:f32[100000,40]], [%5:f32[100000,40]], [], %6:f64[1,11], [0],
-        [%7:f32[100000,1]], true, 0.25))calls");
+        [%7:f32[100000,1]], 0.25))calls");
 }
 
 TEST(TableUpdates, StayWholeWhereMostRowsAreLookedUpOrTheGradientIsSeen) {
