@@ -7,6 +7,7 @@ at a time: the median of 7 runs of about 0.1 s, each on the wall clock up to a r
 import argparse
 import json
 import multiprocessing
+import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import torch
 
 import stepfile
 from library_models import LIBRARY_MODELS
+from small_models import ACTOR_CRITIC, PERCEPTRONS
 from timing import Entrant, Figures, Step, time_step
 from torch_peers import TORCH_PEERS
 from workloads import WORKLOADS
@@ -26,6 +28,7 @@ from workloads import WORKLOADS
 OURS = "stepfile"
 BEST = "best"
 CONTENDERS = [*TORCH_PEERS, BEST, "jax", OURS]
+SMALL = [*PERCEPTRONS, ACTOR_CRITIC]
 JAX_WORKLOADS = ("mlp", "gpt-11m", "gpt2-124m")
 # One pair compiles nothing, and the other compiles the same kernels.
 SHARES_PROCESS_WITH = {"eager": "graph", "reduce-overhead": "compile+graph"}
@@ -42,12 +45,15 @@ def set_up(peer: str, workload: str) -> Callable[[], Step]:
 
         return partial(jax_peer.build, workload, WORKLOADS[workload])
     if peer == BEST:
-        peer = "autotune+graph" if workload in WORKLOADS else "compile+graph"
-    return TORCH_PEERS[peer].set_up((WORKLOADS | LIBRARY_MODELS)[workload])
+        other = "compile-all+graph" if workload in SMALL else "compile+graph"
+        peer = "autotune+graph" if workload in WORKLOADS else other
+    if workload == ACTOR_CRITIC:
+        return TORCH_PEERS[peer].set_up_actor_critic()
+    return TORCH_PEERS[peer].set_up((WORKLOADS | LIBRARY_MODELS | PERCEPTRONS)[workload])
 
 
 def entrants(workload: str, contenders: list[str]) -> list[str]:
-    runs = {"jax": workload in JAX_WORKLOADS, OURS: workload in WORKLOADS}
+    runs = {"jax": workload in JAX_WORKLOADS, OURS: workload in stepfile.STEP_FILES}
     return [name for name in contenders if runs.get(name, True)]
 
 
@@ -124,7 +130,7 @@ def race_peers(peers: list[str], results: Results) -> None:
 
 def race_stepfile(program: Path, results: Results) -> None:
     for workload in results:
-        if workload not in WORKLOADS:
+        if workload not in stepfile.STEP_FILES:
             continue
         try:
             device, figures = stepfile.bench(program, workload)
@@ -146,18 +152,31 @@ def print_table(
         print(f"{workload:20}" + "".join(f"{text or '-':>19}" for text in cells))
 
 
-def print_report(card: str, results: Results, contenders: list[str]) -> None:
-    def speed_up(row: dict[str, Figures], name: str) -> str | None:
-        return f"{row[name]['us'] / row[OURS]['us']:.2f}x" if OURS in row else None
+def print_speed_ups(ours: str, results: Results, peers: list[str]) -> None:
+    rows = {workload: row for workload, row in results.items() if ours in row}
+    print_table(
+        f"{ours}'s speed-up",
+        rows,
+        peers,
+        lambda row, peer: f"{row[peer]['us'] / row[ours]['us']:.2f}x",
+    )
+    means = []
+    for peer in peers:
+        ratios = [row[peer]["us"] / row[ours]["us"] for row in rows.values() if peer in row]
+        means.append(f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "-")
+    print(f"{'geometric mean':20}" + "".join(f"{mean:>19}" for mean in means))
 
+
+def print_report(card: str, results: Results, contenders: list[str]) -> None:
     def memory(row: dict[str, Figures], name: str) -> str | None:
         return None if name == "jax" else f"{row[name]['held_mib']:.0f}"  # JAX has its own pool
 
     print(f"{card}, torch {torch.__version__}")
     print_table("us per step", results, contenders, lambda row, name: f"{row[name]['us']:.1f}")
-    peers = [name for name in contenders if name != OURS]
-    if peers and OURS in contenders:
-        print_table(f"{OURS}'s speed-up", results, peers, speed_up)
+    peers = [name for name in contenders if name not in (OURS, WARMS_UP_ALONE)]
+    for ours in contenders:
+        if peers and ours not in peers:
+            print_speed_ups(ours, results, peers)
     print_table(
         "host us per step", results, contenders, lambda row, name: f"{row[name]['host_us']:.1f}"
     )
@@ -166,7 +185,9 @@ def print_report(card: str, results: Results, contenders: list[str]) -> None:
 
 def names_from(choices: list[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        names = list(dict.fromkeys(text.split(",")))
+        groups = {"small": SMALL} if ACTOR_CRITIC in choices else {}
+        given = (name for word in text.split(",") for name in groups.get(word, [word]))
+        names = list(dict.fromkeys(given))
         for name in names:
             if name not in choices:
                 raise argparse.ArgumentTypeError(f'"{name}" is not one of {", ".join(choices)}')
@@ -179,9 +200,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--workloads",
-        type=names_from([*WORKLOADS, *LIBRARY_MODELS]),
+        type=names_from([*WORKLOADS, *LIBRARY_MODELS, *SMALL]),
         default=",".join(WORKLOADS),
-        help=f"also {','.join(LIBRARY_MODELS)} (default: %(default)s)",
+        help=f"also {','.join(LIBRARY_MODELS)}, and `small` or any of {', '.join(SMALL)} "
+        "(default: %(default)s)",
     )
     parser.add_argument(
         "--peers",

@@ -4,11 +4,18 @@ import json
 import subprocess
 from pathlib import Path
 
+from small_models import SIZES, mlp_overrides
 from timing import Figures
+from workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
 TOPOLOGY = "parallel"
 FIGURES = ("us", "spread", "host_us", "held_mib", "startup_s")
+STEP_FILES = {name: [f"configs/{name}.yaml"] for name in WORKLOADS} | {
+    name: ["configs/mlp.yaml", *(f"--set={override}" for override in mlp_overrides(*size))]
+    for name, size in SIZES.items()
+}
+"""The arguments that name each workload's step file."""
 
 
 class BenchError(Exception):
@@ -17,7 +24,7 @@ class BenchError(Exception):
 
 def bench(program: Path, workload: str) -> tuple[str, Figures]:
     """Returns the device that the command ran on, and what it measured."""
-    command = [str(program), "bench", f"configs/{workload}.yaml", "--only", TOPOLOGY, "--json"]
+    command = [str(program), "bench", *STEP_FILES[workload], "--only", TOPOLOGY, "--json"]
     try:
         run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import cycle
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import stepgraph
+from small_models import ActorCritic
 from workloads import Workload
 
 TorchStep = Callable[[], Tensor]
@@ -38,13 +41,37 @@ class TorchPeer:
     stepgraph: bool = False
     """Whether the step is handed to `stepgraph.compile`."""
 
-    def set_up(self, workload: Workload, device: str = "cuda") -> Callable[[], TorchStep]:
-        """Makes the model, the optimizer and the batch. Calling the result compiles the step."""
+    def configure(self) -> None:
         torch.manual_seed(0)
         torch.set_float32_matmul_precision("high")
         torch.backends.cudnn.benchmark = True
         if self.compile_mode:
             compile_candidates_on_threads()
+
+    def set_up_actor_critic(self, device: str = "cuda") -> Callable[[], TorchStep]:
+        """Its steps take turns with and without the actor's update, each as a graph of its own."""
+        self.configure()
+        pair = ActorCritic(device, self.compile_mode is not None, self.compile_update)
+
+        def compile_step() -> TorchStep:
+            step: Callable[[Tensor, bool], Tensor] = pair.step
+            if self.stepgraph:
+                step = stepgraph.compile(step, (pair.state, False), optimizers=pair.optimizers)
+                step.prepare(pair.state, True)
+            steps: list[TorchStep] = [partial(step, pair.state, both) for both in (False, True)]
+            if self.capture:
+                steps = [CapturedStep(each) for each in steps]
+            turns = cycle(steps)
+            return lambda: next(turns)()
+
+        return compile_step
+
+    def set_up(self, workload: Workload, device: str = "cuda") -> Callable[..., TorchStep]:
+        """Makes the model, the optimizer and the batch.
+
+        Calling the result compiles the step. For stepgraph it takes options of `compile`.
+        """
+        self.configure()
         model = workload.model().to(device)
         update, optimizer = self.make_update(workload, list(model.parameters()))
         forward = torch.compile(model, mode=self.compile_mode) if self.compile_mode else model
@@ -58,8 +85,12 @@ class TorchPeer:
             update()
             return loss.detach()
 
+        def hand_over(**options: Any) -> TorchStep:
+            executor = stepgraph.compile(step, batch, optimizers=[optimizer], **options)
+            return partial(executor, *batch)
+
         if self.stepgraph:
-            return lambda: partial(stepgraph.compile(step, batch, optimizers=[optimizer]), *batch)
+            return hand_over
         bound = partial(step, *batch)
         return lambda: CapturedStep(bound) if self.capture else bound
 
