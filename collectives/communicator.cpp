@@ -195,6 +195,7 @@ std::shared_ptr<Communicator> Communicator::split(int color) {
     membership.world_ranks.push_back(parent.world_rank(member));
     ++membership.size;
   }
+  membership.world_size = std::max(parent.size, parent.world_size);
   return join(membership, engine_->options(), engine_.get());
 }
 

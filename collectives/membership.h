@@ -23,6 +23,8 @@ struct Membership {
   /// ranks tell restarts apart through the store, and making a communicator waits for all of them.
   std::optional<int> launcher_generation;
 
+  int world_size = 0;  ///< of a sub-group: the count of all ranks
+
   int world_rank(int member) const { return world_ranks.empty() ? member : world_ranks[member]; }
 
   /// What torchrun or launch_ranks set. Throws InputError if that is incomplete.

@@ -1,6 +1,7 @@
 #include "stepgraph/executor/compiler/agreement.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <set>
 #include <unordered_set>
@@ -215,12 +216,20 @@ bool any_rank(bool yes, const std::vector<std::shared_ptr<Communicator>>& commun
   return yes;
 }
 
+// Without a group of all ranks, a number may have to pass through each of the others.
 double largest_of_ranks(double own,
                         const std::vector<std::shared_ptr<Communicator>>& communicators) {
+  int rounds = std::numeric_limits<int>::max();
   for (const auto& communicator : communicators) {
-    for (const std::string& text :
-         communicator->engine().exchange(agreement_purpose, nlohmann::json(own).dump())) {
-      own = std::max(own, nlohmann::json::parse(text).get<double>());
+    const Membership& group = communicator->engine().membership();
+    rounds = std::min(rounds, group.world_size > group.size ? group.world_size - 1 : 1);
+  }
+  for (int round = 0; round < rounds && !communicators.empty(); ++round) {
+    for (const auto& communicator : communicators) {
+      for (const std::string& text :
+           communicator->engine().exchange(agreement_purpose, nlohmann::json(own).dump())) {
+        own = std::max(own, nlohmann::json::parse(text).get<double>());
+      }
     }
   }
   return own;

@@ -9,6 +9,7 @@
 #include "stepgraph/executor/compiler/state.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/executor/job/pacing.h"
+#include "stepgraph/graphs/loops/ops.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
 
@@ -19,13 +20,26 @@ constexpr int most_replays = 250;  // in a burst
 constexpr double burst_seconds = 0.03;
 constexpr int bursts = 5;
 
-std::set<const void*> optimizer_counts(const Recording& recorded) {
-  std::set<const void*> counts;
+// The storages that a call reads without writing them.
+std::set<const void*> storages_read(const Recording& recorded) {
+  std::set<const void*> read;
   for (const Node& node : recorded.program.nodes) {
-    if (node.op == own_calls::advance_op)
-      counts.insert(recorded.storages[own_calls::view_at(node, 0).buffer].data());
+    for (const auto [buffer, writes] : accesses(node)) {
+      if (!writes && recorded.storages[buffer]) read.insert(recorded.storages[buffer].data());
+    }
   }
-  return counts;
+  return read;
+}
+
+// An assertion, or an index that is made of floating-point numbers.
+bool may_fail_later(const Node& node) {
+  if (node.effect == Effect::other) return true;
+  if (node.op != "aten::_to_copy" && node.op != "aten::copy_") return false;
+  const bool in_place = node.op == "aten::copy_";
+  const View* from = node.arguments[in_place ? 1 : 0].get<View>();
+  const std::optional<View> to = in_place ? own_calls::view_at(node, 0) : node.results[0];
+  return from != nullptr && to && loops::is_floating(from->dtype) &&
+         loops::widened(to->dtype) == DType::i64;
 }
 
 double median(std::vector<double> values) {
@@ -41,14 +55,18 @@ TrialRuns::TrialRuns(StepContext& context, Variant& variant,
       variant_(variant),
       communicators_(std::move(communicators)),
       build_(build),
-      generator_states_(state::states_of(variant.generators)) {
+      generator_states_(state::states_of(variant.generators)),
+      takes_one_step_(
+          largest_of_ranks(
+              std::ranges::any_of(variant.recorded.program.nodes, may_fail_later) ? 1 : 0,
+              communicators_) > 0) {
   // An integer that the step moves on may be an index, which many replays would take out of range.
-  const std::set<const void*> counts = optimizer_counts(variant.recorded);
+  const std::set<const void*> read = storages_read(variant.recorded);
   const auto save = [&](const at::Tensor& tensor, bool may_count) {
     saved_.push_back({tensor, tensor.clone(), may_count && !tensor.is_floating_point()});
   };
   for (const state::Item& item : state::state_of(context, variant)) {
-    save(item.tensor, !counts.contains(item.tensor.storage().data()));
+    save(item.tensor, read.contains(item.tensor.storage().data()));
   }
   save(context.gates, false);
   for (const at::Tensor& input : variant.inputs) inputs_.push_back(input.clone());
@@ -60,12 +78,12 @@ TrialRuns::TrialRuns(StepContext& context, Variant& variant,
 
 double TrialRuns::time_replay(BuildSettings settings) const {
   settings.timeline = false;
-  std::vector<double> times(bursts);
+  std::vector<double> times(takes_one_step_ ? 3 * bursts : bursts);
   with_runner(std::move(settings), [&] {
     replay(1);
     const double guess = largest_of_ranks(replay(1), communicators_);
     const auto count = static_cast<int>(std::clamp<double>(burst_seconds / guess, 1, most_replays));
-    for (double& time : times) time = replay(count);
+    for (double& time : times) time = replay(takes_one_step_ ? 1 : count);
   });
   return 1e6 * largest_of_ranks(median(times), communicators_);
 }
@@ -96,14 +114,12 @@ void TrialRuns::with_runner(BuildSettings settings, const std::function<void()>&
   settings.slots = most_replays + 1;
   Arena arena = context_.arena;  // what a trial adds to it ends with the trial
   const auto put_back = [&] {
-    for (const Saved& saved : saved_) saved.tensor.copy_(saved.before);
-    state::set_states(variant_.generators, generator_states_);
+    restore();
     variant_.runner.reset();
   };
   build_(settings, arena);
   const OnCompileStream on_compile_stream(context_.device);
   try {
-    variant_.copies.before_replay();
     use();
   } catch (...) {
     put_back();
@@ -112,13 +128,21 @@ void TrialRuns::with_runner(BuildSettings settings, const std::function<void()>&
   put_back();
 }
 
+void TrialRuns::restore() const {
+  for (const Saved& saved : saved_) saved.tensor.copy_(saved.before);
+  state::set_states(variant_.generators, generator_states_);
+}
+
 double TrialRuns::replay(int count) const {
+  restore();
+  variant_.copies.before_replay();
+  if (context_.device.is_cuda()) c10::cuda::getCurrentCUDAStream().synchronize();
   const std::vector<at::Tensor> outputs = make_outputs(variant_.plan.program, context_.device);
   const AsIsParts parts(&variant_.parts);
   const Stopwatch watch;
   for (int i = 0; i < count; ++i) {
     for (const Saved& saved : saved_) {
-      if (saved.is_counter) saved.tensor.copy_(saved.before);
+      if (saved.is_counter && i > 0) saved.tensor.copy_(saved.before);
     }
     variant_.collectives.before_launch(nullptr);
     variant_.runner->run(inputs_, outputs);

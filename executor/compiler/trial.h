@@ -28,7 +28,8 @@ class TrialRuns {
   };
 
   void with_runner(BuildSettings settings, const std::function<void()>& use) const;
-  /// Returns the seconds that each took.
+  void restore() const;
+  /// From the state as it was. Returns the seconds that each took.
   double replay(int count) const;
 
   StepContext& context_;
@@ -38,6 +39,7 @@ class TrialRuns {
   std::vector<at::Tensor> inputs_;
   std::vector<Saved> saved_;
   std::vector<at::Tensor> generator_states_;
+  bool takes_one_step_;  // a later step on the same inputs might fail
 };
 
 }  // namespace stepgraph

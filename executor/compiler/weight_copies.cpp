@@ -17,6 +17,14 @@ struct Pair {
   View source;
 };
 
+// A loop over rows stores a bias through a view that repeats along them.
+View without_repeats(View view) {
+  for (size_t i = 0; i < view.sizes.size(); ++i) {
+    if (view.strides[i] == 0) view.sizes[i] = 1;
+  }
+  return view;
+}
+
 // A copy is the one kind of outside buffer that has no storage yet. A loop that took in an update
 // stores one value to both.
 std::vector<Pair> pairs_in(const Node& node, const Program& program, const Bindings& bindings) {
@@ -41,7 +49,7 @@ std::vector<Pair> pairs_in(const Node& node, const Program& program, const Bindi
         if (!stores_outside(copy, false) || !stores_outside(source, true) ||
             copy.arguments != source.arguments)
           continue;
-        pairs.push_back({copy.view, source.view});
+        pairs.push_back({without_repeats(copy.view), without_repeats(source.view)});
       }
     }
   }

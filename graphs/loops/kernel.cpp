@@ -17,7 +17,7 @@ struct Member {
   int64_t operands = 0;
 };
 
-// Neighbours with one function differ only in their operands. Each function is called from one
+// Neighbours with one function and as many blocks share a test. Each function is called from one
 // place.
 std::string side_by_side(const std::vector<Member>& members, size_t functions) {
   std::string text = "unsigned function = 0, block = blockIdx.x, first = 0;\n";
@@ -25,7 +25,9 @@ std::string side_by_side(const std::vector<Member>& members, size_t functions) {
   int64_t operands = 0;
   for (size_t i = 0; i < members.size(); ++i) {
     const Member& member = members[i];
-    if (members.size() > 1 && (i == 0 || members[i - 1].function != member.function)) {
+    const bool repeats = i > 0 && members[i - 1].function == member.function &&
+                         members[i - 1].tiling.blocks() == member.tiling.blocks();
+    if (members.size() > 1 && !repeats) {
       text += fmt::format(
           "if (blockIdx.x >= {0}) function = {1}, block = (blockIdx.x - {0}) % {2}, "
           "first = {3} + (blockIdx.x - {0}) / {2} * {4};\n",

@@ -10,6 +10,7 @@ namespace stepgraph {
 /// What the passes know of the GPU.
 struct Target {
   /// The microseconds that each call takes as one of many in a graph, on scratch memory.
+  /// Infinite where there is no room for that.
   using Timer =
       std::function<std::vector<double>(const std::vector<Node>&, const std::vector<Buffer>&)>;
 

@@ -1,6 +1,7 @@
 #include "stepgraph/graphs/run/scratch.h"
 
 #include <charconv>
+#include <cmath>
 #include <map>
 #include <unordered_map>
 
@@ -56,8 +57,12 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
   Kernel::load_all(sources);
   GraphPool pool(gpu.index());
   for (auto& [key, single] : missing) {
-    times[key] = time_call(Scratch(std::move(single), gpu, Scratch::Fill::numbers), pool);
-    cache.store(key, fmt::format("{}", times[key]));
+    try {
+      times[key] = time_call(Scratch(std::move(single), gpu, Scratch::Fill::numbers), pool);
+      cache.store(key, fmt::format("{}", times[key]));
+    } catch (const c10::OutOfMemoryError&) {
+      times[key] = HUGE_VAL;  // as for a lookup in a table that fits only once
+    }
   }
   std::vector<double> all;
   all.reserve(keys.size());

@@ -60,6 +60,37 @@ TEST_P(MeasuredTopology, LeavesStateAndDrawsAsTheyWereAndIsRemembered) {
       throws<InputError>("budget_s"));
 }
 
+TEST_P(MeasuredTopology, TakesNoSecondStepWhereThatCouldFail) {
+  const Tensor table = at::arange(2.0, device());
+  const Tensor count = at::zeros({1}, device());
+  const auto looks_up = [&] { return table.index_select(0, count.add_(1).to(at::kLong)); };
+  const auto asserts = [&] { at::_assert_async(count.add_(1) < 2); };
+  compile(asserts, {}, {.device = device(), .streams = measured_afresh(now())});
+  Executor executor =
+      compile(looks_up, {}, {.device = device(), .streams = measured_afresh(now())});
+  EXPECT_EQ(number(executor.replay().output()), 1);
+}
+
+TEST(MeasuredTopologies, AgreeThroughGroupsThatOnlyOverlap) {
+  on_group(3, c10::kCPU, [](Communicator& world) {
+    const auto first = world.split(world.rank() < 2 ? 0 : -1);
+    const auto second = world.split(world.rank() > 0 ? 0 : -1);
+    const auto step = [&](const Tensor& x) {
+      Tensor sum = x + 0;
+      for (const auto& group : {first, second}) {
+        if (group) group->all_reduce(sum).wait();
+      }
+      return sum;
+    };
+    const StreamOptions streams =
+        measured_afresh(std::stoll(world.exchange(std::to_string(now()))[0]));
+    Executor executor = compile(step, {at::ones({1})}, {.streams = streams});
+    const std::vector<std::string> all = world.exchange(candidates_of(executor));
+    EXPECT_THAT(all, testing::Each(all[0]));
+    EXPECT_EQ(number(executor.replay().output()), world.rank() == 0 ? 2 : 3);
+  });
+}
+
 TEST_P(MeasuredTopology, IsTheSameOnAllRanksThoughOneRemembersAChoice) {
   on_group(2, device(), [](Communicator& group) {
     const StreamOptions streams =

@@ -95,6 +95,25 @@ TEST_P(Matmuls, AreExactInEachTileTypeAndLayout) {
   for (uint32_t seed = 0; seed < 48; ++seed) multiply_exactly(seed, device(), 40);
 }
 
+void multiply_in_a_group(c10::Device device) {
+  const Tensor x = whole_numbers({14, 32, 32}, at::kHalf, device);
+  const auto step = [&] {
+    std::vector<Tensor> squares;
+    for (const Tensor& part : x.split_with_sizes({6, 4, 4})) squares.push_back(at::bmm(part, part));
+    return at::_foreach_norm(squares, 1, at::kFloat);
+  };
+  Executor executor =
+      compile(step, {}, {.device = device, .passes = {.target = test::dice(0, 1)}, .check = false});
+  EXPECT_EQ(std::ranges::count(executor.plan().program.nodes, "bmm", &Node::title), 1);
+  EXPECT_TRUE(test::are_close(executor.replay().outputs(), step()));
+}
+
+TEST_P(Matmuls, InAGroupMayDifferInTheirBatchAlone) {
+  std::optional<test::EmulatedLoops> emulator;
+  if (!on_gpu()) emulator.emplace();
+  multiply_in_a_group(device());
+}
+
 // Each turn of --gtest_repeat takes new ones.
 TEST(GeneratedProducts, AreExactUnderEmulation) {
   static uint32_t seed = 0;
