@@ -163,7 +163,9 @@ def test_a_profile_has_each_call_with_its_bytes_and_operations(device):
 
     with pytest.raises(stepgraph.Error, match="option `timeline`"):
         stepgraph.compile(step, weight[:2]).profile()
-    executor = stepgraph.compile(step, weight.clone(), timeline=True, topology="serial")
+    executor = stepgraph.compile(
+        step, weight.clone(), timeline=True, topology="serial", disabled_passes=["products"]
+    )
     executor()
     rows = [line.split(maxsplit=6) for line in executor.profile().splitlines()[2:-1]]
     assert {row[6]: row[4:6] for row in rows} == {
