@@ -55,7 +55,7 @@ class Batcher {
     Kind kind{loops::instructions_of(*own.loop), {}};
     if (keep_scopes_) kind.first += (own.node.backward ? "<" : ">") + own.node.scope;
     for (const Touch& touch : own.touches) {
-      for (const int earlier : draft_.conflicts(touch, -1, entry))
+      for (const int earlier : draft_.nearest_conflicts(touch, entry))
         kind.second.insert(leader_[earlier]);
     }
     return kind;

@@ -35,6 +35,14 @@ Node& edited(Edits& edits, const Draft& draft, int entry) {
   return edits.try_emplace(entry, draft[entry].node).first->second;
 }
 
+// Quicker than a draft, which parses each loop. The name of bf16 holds that of f16.
+bool has_narrow_loops(const Program& program) {
+  return std::ranges::any_of(program.nodes, [](const Node& node) {
+    return node.op == loops::loops_op &&
+           node.arguments.back().get<std::string>()->find("f16") != std::string::npos;
+  });
+}
+
 Program finish(Draft draft, Edits edits) {
   for (auto& [entry, node] : edits) draft.replace(entry, std::move(node));
   return std::move(draft).finish();
@@ -71,6 +79,7 @@ std::optional<std::pair<int, size_t>> update_of(const Draft& draft, int cast, co
 }  // namespace
 
 Program fold_gradient_casts(Program program) {
+  if (!has_narrow_loops(program)) return program;
   Draft draft(std::move(program));
   Edits edits;
   for (int entry = 0; entry < draft.size(); ++entry) {
@@ -100,6 +109,7 @@ Program fold_gradient_casts(Program program) {
 }
 
 Program keep_weight_casts(Program program) {
+  if (!has_narrow_loops(program)) return program;
   Draft draft(std::move(program));
   Edits edits;
   for (int entry = 0; entry < draft.size(); ++entry) {

@@ -97,9 +97,25 @@ std::vector<int> Draft::conflicts(const Touch& touch, int after, int before) con
   return found;
 }
 
+std::vector<int> Draft::nearest_conflicts(const Touch& touch, int before) const {
+  std::vector<int> found;
+  const std::set<int>& all = users_[touch.view.buffer];
+  View written = touch.view;
+  written.written = true;
+  bool covered = false;
+  for (auto user = all.lower_bound(before); user != all.begin() && !covered;) {
+    for (const Touch& other : entries_[*--user].touches) {
+      if (!conflict(touch, other)) continue;
+      if (found.empty() || found.back() != *user) found.push_back(*user);
+      covered = covered || (!touch.whole && other.writes && other.view == written);
+    }
+  }
+  return found;
+}
+
 int Draft::last_conflict(const Touch& touch, int before) const {
-  const std::vector<int> all = conflicts(touch, -1, before);
-  return all.empty() ? -1 : all.back();
+  const std::vector<int> nearest = nearest_conflicts(touch, before);
+  return nearest.empty() ? -1 : nearest.front();
 }
 
 void Draft::replace(int entry, Node node) {

@@ -62,6 +62,9 @@ class Draft {
   bool writes(int entry, int buffer) const;
   /// The entries between two, both left out, that conflict with a touch.
   std::vector<int> conflicts(const Touch& touch, int after, int before) const;
+  /// Those before `before`, from the last back to one that writes the same view, which the rest
+  /// precede.
+  std::vector<int> nearest_conflicts(const Touch& touch, int before) const;
   /// The last entry before `before` that conflicts with a touch, or -1.
   int last_conflict(const Touch& touch, int before) const;
 

@@ -58,7 +58,8 @@ std::set<int> split(const Draft& draft, int entry, int floor, Insertions& insert
 }  // namespace
 
 Program update_early(Program program) {
-  if (has_collectives(program)) return program;
+  if (has_collectives(program) || std::ranges::none_of(program.nodes, is_unconditional_update))
+    return program;
   const Draft draft(program);
   Insertions insertions;
   std::set<int> replaced;

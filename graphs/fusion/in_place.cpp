@@ -56,6 +56,8 @@ bool reuse_an_input(Draft& draft, int entry) {
 }  // namespace
 
 Program write_in_place(Program program) {
+  const auto is_large = [](const Buffer& buffer) { return buffer.bytes >= least_bytes; };
+  if (std::ranges::none_of(program.buffers, is_large)) return program;
   Draft draft(std::move(program));
   for (int entry = 0; entry < draft.size(); ++entry) {
     while (draft[entry].loop && reuse_an_input(draft, entry)) {

@@ -75,14 +75,16 @@ void recompute(Draft& draft, int producer, bool keep_scopes) {
   const Entry& source = draft[producer];
   const int buffer = source.loop->effects[0].view.buffer;
   const std::vector<View> loads = loads_of(*source.loop);
-  std::set<int> readers = draft.users(buffer);
-  readers.erase(producer);
+  const std::set<int>& users = draft.users(buffer);
   const auto transposes = [](const View& load) { return load.strides.back() > 1; };
   if (draft.buffer(buffer).role != Buffer::Role::temporary || draft.reads(producer, buffer) ||
-      std::ranges::any_of(readers, [&](int reader) { return draft.writes(reader, buffer); }) ||
-      (readers.size() > 1 && std::ranges::any_of(loads, transposes))) {
+      std::ranges::any_of(
+          users, [&](int user) { return user != producer && draft.writes(user, buffer); }) ||
+      (users.size() > 2 && std::ranges::any_of(loads, transposes))) {
     return;
   }
+  std::set<int> readers = users;
+  readers.erase(producer);
   std::map<int, Loop> changed;
   for (const int reader : readers) {
     const bool can = draft[reader].loop && reader > producer &&

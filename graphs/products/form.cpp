@@ -18,6 +18,12 @@ constexpr size_t most_tiles_timed = 3;
 constexpr double sure_microseconds = 4;  // an estimate up to which a tile wins without timing
 constexpr int window = 256;              // calls to look ahead over, which keeps the pass linear
 
+// Only timing can tell whether a GPU's float64 tensor cores are fast.
+bool is_candidate(const Node& node, const Target& target) {
+  return node.op == Matmul::op && !node.fence &&
+         (target.time || view_at(node, Matmul::out).dtype != DType::f32 || node.math.tf32_matmul);
+}
+
 // No kernel that may still run has written it, so it can be loaded before those end.
 bool is_settled(const Draft& draft, int buffer, int entry) {
   return draft.buffer(buffer).role == Buffer::Role::outside &&
@@ -53,11 +59,7 @@ class Former {
 
   Program run() && {
     for (int entry = 0; entry < draft_.size(); ++entry) {
-      const Node& node = draft_[entry].node;
-      if (node.op != Matmul::op || node.fence) continue;
-      // Only timing can tell whether a GPU's float64 tensor cores are fast.
-      const bool exact = view_at(node, Matmul::out).dtype == DType::f32 && !node.math.tf32_matmul;
-      if (target_.time || !exact) propose(entry);
+      if (is_candidate(draft_[entry].node, target_)) propose(entry);
     }
     return settle(std::move(draft_), contests_, target_);
   }
@@ -111,6 +113,8 @@ class Former {
 }  // namespace
 
 Program form_products(Program program, const Target& target, bool keep_scopes) {
+  const auto suits = [&](const Node& node) { return is_candidate(node, target); };
+  if (std::ranges::none_of(program.nodes, suits)) return program;
   return Former(std::move(program), target, keep_scopes).run();
 }
 

@@ -109,18 +109,18 @@ loss: squared_error
 optimizer: {{type: adamw, clip: 1}}
 )",
                                                             layers));
-    double least = 1e9;
-    for (int i = 0; i < 3; ++i) {
-      const auto start = std::chrono::steady_clock::now();
-      const Executor executor = Executor::from_yaml(file, {.device = device()});
-      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-      least = std::min(least, time.count());
-    }
-    std::cout << layers << " layers compile in " << least << " s\n";
-    return least;
+    const int turns = 500 / layers;
+    const auto start = std::chrono::steady_clock::now();
+    for (int turn = 0; turn < turns; ++turn) Executor::from_yaml(file, {.device = device()});
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    std::cout << layers << " layers compile in " << time.count() / turns << " s\n";
+    return time.count() / turns;
   };
-  const double small = seconds(50);
-  EXPECT_LT(seconds(500), 15 * small);
+  seconds(500);  // loads the kernels
+  // A machine's speed drifts, so the two are timed side by side, and for about as long.
+  double least = 1e9;
+  for (int pair = 0; pair < 3; ++pair) least = std::min(least, seconds(500) / seconds(50));
+  EXPECT_LT(least, 15);
 }
 
 TEST(Job, NeedsSomethingToTrain) {
