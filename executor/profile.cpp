@@ -14,6 +14,7 @@
 #include "stepgraph/graphs/torch/bridge.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/median.h"
 
 namespace stepgraph {
 namespace {
@@ -22,8 +23,7 @@ template <typename Measure>
 double median_of(std::span<const Timeline> timelines, const Measure& measure) {
   std::vector<double> values(timelines.size());
   std::ranges::transform(timelines, values.begin(), measure);
-  std::ranges::sort(values);
-  return values[values.size() / 2];
+  return median(std::move(values));
 }
 
 double microseconds_of(const std::function<void()>& work, c10::Device device) {

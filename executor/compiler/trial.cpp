@@ -12,6 +12,7 @@
 #include "stepgraph/graphs/loops/ops.h"
 #include "stepgraph/graphs/passes/own_calls.h"
 #include "stepgraph/graphs/torch/bridge.h"
+#include "stepgraph/support/median.h"
 
 namespace stepgraph {
 namespace {
@@ -40,11 +41,6 @@ bool may_fail_later(const Node& node) {
   const std::optional<View> to = in_place ? own_calls::view_at(node, 0) : node.results[0];
   return from != nullptr && to && loops::is_floating(from->dtype) &&
          loops::widened(to->dtype) == DType::i64;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "stepgraph/executor/job/job.h"
 #include "stepgraph/executor/job/pacing.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/median.h"
 
 namespace stepgraph {
 namespace {
@@ -23,12 +24,6 @@ constexpr int64_t burst_steps = 50;  // too few to fill the queue
 
 // Issues one step, and returns its output.
 using Step = std::function<at::Tensor()>;
-
-double median(std::vector<double> values) {
-  const auto middle = values.begin() + std::ssize(values) / 2;
-  std::ranges::nth_element(values, middle);
-  return *middle;
-}
 
 void read(const at::Tensor& output) {
   if (std::isfinite(output.flatten()[0].item<double>())) return;
