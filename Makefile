@@ -2,7 +2,7 @@ SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: demo test test-gpu smoke-gpu limits test-packages fuzz build setup configure data lint format clean help
+.PHONY: demo test test-readme test-gpu smoke-gpu limits test-packages fuzz build setup configure data lint format clean help
 
 JOBS ?= $(shell scripts/jobs.sh)
 TESTS ?= *
@@ -16,11 +16,16 @@ files = $(wildcard $(shell git ls-files --cached --others --exclude-standard -- 
 CXX_FILES = $(call files,'*.cpp' '*.h' '*.cuh')
 TYPED_FILES = $(call files,'*.py' ':!tests' ':!benchmarks/limits')
 
+ifneq ($(TORCH),)
+$(MAKECMDGOALS):
+	@scripts/with_torch.sh $(TORCH) $@
+else
+
 demo: configure  ## Train a small byte-level GPT on this repository's text
 	$(BUILD) --target stepgraph
 	build/stepgraph train configs/demo.yaml --no-save
 
-test: build  ## Build and run the tests; TESTS='Csv*' picks some of those in C++
+test: build  ## Build and run the tests; TESTS='Csv*' picks some of those in C++, and TORCH=2.16.0 another torch
 	scripts/shards.sh $(JOBS) '$(TESTS)'
 	$(FIXED_ADDRESSES) build/stepgraph_races --gtest_filter='$(TESTS)'
 ifeq ($(TESTS),*)
@@ -28,6 +33,10 @@ ifeq ($(TESTS),*)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS)
 	scripts/test_packages.sh cmake
 endif
+
+test-readme: configure  ## Build the Python package alone, and run the README's example
+	$(BUILD) --target stepgraph_python
+	sed -n '/^```python/,/^```$$/{//!p}' README.md | { cat; echo 'assert loss < 0.01, loss'; } | $(BIN)/python
 
 test-gpu: build data  ## Run the tests, and fail if any of them skips
 	@scripts/setup.sh test
@@ -86,3 +95,5 @@ clean:  ## Remove what was built, and keep .venv and data/
 
 help:  ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
+
+endif

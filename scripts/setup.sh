@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-build_packages=(g++ cmake ninja-build ccache git libyaml-cpp-dev libcli11-dev
+build_packages=(g++ cmake ninja-build ccache git rsync libyaml-cpp-dev libcli11-dev
   nlohmann-json3-dev libgtest-dev libgmock-dev librapidcheck-dev)
 
 say() { echo "setup: $*" >&2; }

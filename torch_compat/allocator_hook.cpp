@@ -5,6 +5,8 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include "stepgraph/torch_compat/version.h"
+
 namespace stepgraph {
 namespace {
 
@@ -134,6 +136,21 @@ class Proxy final : public caching::CUDAAllocator {
     return torch().setCheckpointPoolState(gpu, std::move(state));
   }
   std::string name() override { return torch().name(); }
+#if STEPGRAPH_TORCH_SINCE(12)
+  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
+    torch().attachOomRejectionObserver(std::move(observer));
+  }
+#endif
+#if STEPGRAPH_TORCH_SINCE(13)
+  void markCaptureBegin(DeviceIndex gpu) override { torch().markCaptureBegin(gpu); }
+  void markCaptureEnd(DeviceIndex gpu) override { torch().markCaptureEnd(gpu); }
+#endif
+#if STEPGRAPH_TORCH_SINCE(16)
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(
+      const void* address) const override {
+    return torch().allocation_stream_info(address);
+  }
+#endif
 
  private:
   CUDAAllocator& torch() const { return *torch_; }

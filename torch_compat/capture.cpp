@@ -5,10 +5,13 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/MemPool.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+
+#include "stepgraph/torch_compat/version.h"
 
 namespace stepgraph {
 
@@ -40,21 +43,140 @@ GraphPool::~GraphPool() {
   for (; captures_ > 0; --captures_) allocator::releasePool(gpu_, id_);
 }
 
-StreamCapture::StreamCapture(cudaStream_t stream, GraphPool& pool) : stream_(stream), pool_(pool) {
-  allocator::beginAllocateToPool(pool.gpu_, pool.id_, [this](cudaStream_t asking) {
+at::Tensor generator_words(size_t generators, c10::Device gpu) {
+  return at::zeros({static_cast<int64_t>(generators), 2}, at::dtype(at::kLong).device(gpu));
+}
+
+// Gives a generator another state for a while.
+class StreamCapture::CapturedGenerator {
+ public:
+  CapturedGenerator(at::Generator generator, const at::Tensor& words)
+      : generator_(std::move(generator)) {
+#if STEPGRAPH_TORCH_SINCE(12)
+    draws->rng_state_seed_extragraph_ = words.narrow(0, 0, 1);
+    draws->rng_state_offset_extragraph_ = words.narrow(0, 1, 1);
+#else
+    draws->seed_extragraph_ = words.narrow(0, 0, 1);
+    draws->offset_extragraph_ = words.narrow(0, 1, 1);
+    draws->capturing_ = true;
+#endif
+    const std::scoped_lock lock(generator_.mutex());
+    own_state_ = generator_.graphsafe_get_state();
+    // Torch lets a capture set the seed that it already has, and ignores the restart that eager
+    // makes.
+    state->seed_ = ~generator_.current_seed();
+    generator_.graphsafe_set_state(
+        at::make_generator<at::CUDAGeneratorImpl>(generator_.device().index(), state));
+  }
+  ~CapturedGenerator() {
+    const std::scoped_lock lock(generator_.mutex());
+    generator_.graphsafe_set_state(own_state_);
+  }
+  CapturedGenerator(const CapturedGenerator&) = delete;
+  CapturedGenerator& operator=(const CapturedGenerator&) = delete;
+
+  c10::intrusive_ptr<at::CUDAGeneratorState> state = c10::make_intrusive<at::CUDAGeneratorState>();
+  // What captured kernels read.
+#if STEPGRAPH_TORCH_SINCE(12)
+  c10::intrusive_ptr<at::CUDAGeneratorCaptureState> draws =
+      c10::make_intrusive<at::CUDAGeneratorCaptureState>();
+#else
+  c10::intrusive_ptr<at::CUDAGeneratorState> draws = state;
+#endif
+
+ private:
+  at::Generator generator_;
+  at::Generator own_state_;
+};
+
+#if STEPGRAPH_TORCH_SINCE(16)
+
+// A kernel that draws now looks for torch's own graph of the capture, and finds its words there.
+class StreamCapture::TorchGraph : public at::cuda::CUDAGraph {
+ public:
+  TorchGraph() : CUDAGraph(/*keep_graph=*/true, /*num_rng_states=*/0) {}
+
+  void add(const CapturedGenerator& generator) {
+    const std::scoped_lock lock(captured_generator_states_mutex_);
+    captured_generator_states_.push_back({generator.draws, generator.state, capture_id_});
+  }
+  cudaGraph_t release() {
+    has_graph_ = false;
+    return std::exchange(graph_, nullptr);
+  }
+};
+
+void StreamCapture::begin() {
+  const c10::cuda::CUDAStreamGuard on_stream(c10::cuda::getStreamFromExternal(stream_, pool_.gpu_));
+  torch_graph_ = std::make_shared<TorchGraph>();
+  torch_graph_->capture_begin(pool_.id_, cudaStreamCaptureModeThreadLocal);
+  allocator::createOrIncrefPool(pool_.gpu_, pool_.id_);  // the pool outlives torch's graph
+  ++pool_.captures_;
+  for (const auto& generator : generators_) torch_graph_->add(*generator);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "beginning a capture");
+}
+
+cudaError_t StreamCapture::end(cudaGraph_t* graph) {
+  open_ = false;
+  const c10::cuda::CUDAStreamGuard on_stream(c10::cuda::getStreamFromExternal(stream_, pool_.gpu_));
+  const std::shared_ptr<TorchGraph> ending = std::move(torch_graph_);
+  try {
+    ending->capture_end();
+  } catch (const c10::Error&) {
+    return cudaErrorStreamCaptureInvalidated;
+  }
+  *graph = ending->release();
+  return cudaSuccess;
+}
+
+#else
+
+void StreamCapture::begin() {
+  allocator::beginAllocateToPool(pool_.gpu_, pool_.id_, [this](cudaStream_t asking) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     return cudaStreamGetCaptureInfo(asking, &status, &id) == cudaSuccess &&
            status == cudaStreamCaptureStatusActive && id == id_;
   });
-  ++pool.captures_;
+  ++pool_.captures_;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
-  cudaError_t error = cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
-  if (error == cudaSuccess) error = cudaStreamGetCaptureInfo(stream, &status, &id, &graph_);
-  if (error != cudaSuccess) allocator::endAllocateToPool(pool.gpu_, pool.id_);
+  cudaError_t error = cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal);
+  if (error == cudaSuccess) error = cudaStreamGetCaptureInfo(stream_, &status, &id, &graph_);
+  if (error != cudaSuccess) allocator::endAllocateToPool(pool_.gpu_, pool_.id_);
   check_cuda(error, "beginning a capture");
   id_ = id;
+#if STEPGRAPH_TORCH_SINCE(12)
+  for (const auto& generator : generators_) {
+    const std::scoped_lock lock(generator->state->capture_states_mutex_);
+    generator->state->capture_states_[id] = generator->draws;
+  }
+#endif
+#if STEPGRAPH_TORCH_SINCE(13)
+  allocator::markCaptureBegin(pool_.gpu_);
+#endif
+}
+
+cudaError_t StreamCapture::end(cudaGraph_t* graph) {
+  open_ = false;
+  const cudaError_t status = cudaStreamEndCapture(stream_, graph);
+#if STEPGRAPH_TORCH_SINCE(13)
+  allocator::markCaptureEnd(pool_.gpu_);
+#endif
+  allocator::endAllocateToPool(pool_.gpu_, pool_.id_);
+  return status;
+}
+
+#endif
+
+StreamCapture::StreamCapture(cudaStream_t stream, GraphPool& pool,
+                             const std::vector<at::Generator>& generators, const at::Tensor& words)
+    : stream_(stream), pool_(pool) {
+  for (int64_t i = 0; i < std::ssize(generators); ++i) {
+    generators_.push_back(std::make_unique<CapturedGenerator>(generators[i], words[i]));
+  }
+  begin();
 }
 
 StreamCapture::~StreamCapture() {
@@ -64,11 +186,17 @@ StreamCapture::~StreamCapture() {
   const CudaGraph unwanted(graph);
 }
 
-cudaError_t StreamCapture::end(cudaGraph_t* graph) {
-  open_ = false;
-  const cudaError_t status = cudaStreamEndCapture(stream_, graph);
-  allocator::endAllocateToPool(pool_.gpu_, pool_.id_);
-  return status;
+std::vector<int64_t> StreamCapture::offsets() const {
+  std::vector<int64_t> all;
+  all.reserve(generators_.size());
+  for (const auto& generator : generators_) {
+    all.push_back(static_cast<int64_t>(generator->draws->offset_intragraph_));
+  }
+  return all;
+}
+
+void StreamCapture::set_offset(size_t generator, int64_t offset) {
+  generators_[generator]->draws->offset_intragraph_ = offset;
 }
 
 std::span<const cudaGraphNode_t> StreamCapture::last_nodes(cudaStream_t stream) const {
@@ -104,46 +232,6 @@ CudaGraph StreamCapture::finish() {
   cudaGraph_t graph = nullptr;
   check_cuda(end(&graph), "ending a capture");
   return CudaGraph(graph);
-}
-
-CapturedGenerator::CapturedGenerator(at::Generator generator, const at::Tensor& words)
-    : generator_(std::move(generator)), state_(c10::make_intrusive<at::CUDAGeneratorState>()) {
-  const std::scoped_lock lock(generator_.mutex());
-  own_state_ = generator_.graphsafe_get_state();
-  // Torch lets a capture set the seed that it already has, and ignores the restart that eager
-  // makes.
-  state_->seed_ = ~generator_.current_seed();
-  state_->capturing_ = true;
-  state_->seed_extragraph_ = words.narrow(0, 0, 1);
-  state_->offset_extragraph_ = words.narrow(0, 1, 1);
-  generator_.graphsafe_set_state(
-      at::make_generator<at::CUDAGeneratorImpl>(generator_.device().index(), state_));
-}
-
-CapturedGenerator::~CapturedGenerator() {
-  const std::scoped_lock lock(generator_.mutex());
-  generator_.graphsafe_set_state(own_state_);
-}
-
-int64_t CapturedGenerator::offset() const {
-  return static_cast<int64_t>(state_->offset_intragraph_);
-}
-
-void CapturedGenerator::set_offset(int64_t offset) {
-  state_->offset_intragraph_ = offset;
-}
-
-CapturedGenerators capture_generators(const std::vector<at::Generator>& generators,
-                                      const at::Tensor& words) {
-  CapturedGenerators captured;
-  for (int64_t i = 0; i < std::ssize(generators); ++i) {
-    captured.push_back(std::make_unique<CapturedGenerator>(generators[i], words[i]));
-  }
-  return captured;
-}
-
-at::Tensor generator_words(size_t generators, c10::Device gpu) {
-  return at::zeros({static_cast<int64_t>(generators), 2}, at::dtype(at::kLong).device(gpu));
 }
 
 }  // namespace stepgraph

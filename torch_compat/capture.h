@@ -12,10 +12,6 @@
 
 #include "stepgraph/support/cuda.h"
 
-namespace at {
-struct CUDAGeneratorState;
-}
-
 namespace stepgraph {
 
 /// The stream on which this thread warms up and records. It is never destroyed, since autograd
@@ -41,14 +37,25 @@ class GraphPool {
   int captures_ = 0;
 };
 
+/// Two int64 for each generator: its seed, and the step's first offset.
+at::Tensor generator_words(size_t generators, c10::Device gpu);
+
 /// A thread-local stream capture, during which torch allocates from `pool`. Unless it is finished,
 /// what it caught is thrown away.
+///
+/// Captured kernels that draw from one of the `generators` read its row of `words`. The generators'
+/// own states are put aside meanwhile, so a failed capture cannot harm them.
 class StreamCapture {
  public:
-  StreamCapture(cudaStream_t stream, GraphPool& pool);
+  StreamCapture(cudaStream_t stream, GraphPool& pool,
+                const std::vector<at::Generator>& generators = {}, const at::Tensor& words = {});
   ~StreamCapture();
   StreamCapture(const StreamCapture&) = delete;
   StreamCapture& operator=(const StreamCapture&) = delete;
+
+  /// For each generator, where its next kernel draws, counted from the start of the step.
+  std::vector<int64_t> offsets() const;
+  void set_offset(size_t generator, int64_t offset);
 
   /// The nodes that the next work on `stream` would follow. None if it is not in a capture.
   std::span<const cudaGraphNode_t> last_nodes(cudaStream_t stream) const;
@@ -57,40 +64,19 @@ class StreamCapture {
   CudaGraph finish();
 
  private:
+  class CapturedGenerator;
+  class TorchGraph;
+
+  void begin();
   cudaError_t end(cudaGraph_t* graph);
 
   cudaStream_t stream_;
   GraphPool& pool_;
+  std::vector<std::unique_ptr<CapturedGenerator>> generators_;
+  std::shared_ptr<TorchGraph> torch_graph_;
   std::atomic<unsigned long long> id_ = 0;
   cudaGraph_t graph_ = nullptr;
   bool open_ = true;
 };
-
-/// While it lives, captured kernels that draw from a GPU generator read the seed and the step's
-/// first offset from the two int64 of `words`. The generator's own state is put aside, so a failed
-/// capture cannot harm it.
-class CapturedGenerator {
- public:
-  CapturedGenerator(at::Generator generator, const at::Tensor& words);
-  ~CapturedGenerator();
-  CapturedGenerator(const CapturedGenerator&) = delete;
-  CapturedGenerator& operator=(const CapturedGenerator&) = delete;
-
-  /// Where the next kernel draws, counted from the start of the step.
-  int64_t offset() const;
-  void set_offset(int64_t offset);
-
- private:
-  at::Generator generator_;
-  at::Generator own_state_;
-  c10::intrusive_ptr<at::CUDAGeneratorState> state_;
-};
-
-using CapturedGenerators = std::vector<std::unique_ptr<CapturedGenerator>>;
-
-/// `words` has a row for each generator.
-CapturedGenerators capture_generators(const std::vector<at::Generator>& generators,
-                                      const at::Tensor& words);
-at::Tensor generator_words(size_t generators, c10::Device gpu);
 
 }  // namespace stepgraph

@@ -4,64 +4,12 @@
 #include <initializer_list>
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
 
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
-namespace {
-
-// It lies below autograd and autocast and above the back ends, and torch does not use it.
-constexpr c10::DispatchKey observed_key = c10::DispatchKey::Fake;
-
-thread_local const Interception::Observer* current_observer = nullptr;
-
-// Autograd's layer takes these apart, and inference mode skips that layer. Whole, they could hide a
-// read by the host.
-bool is_only_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
-         !op.hasKernelForDispatchKey(keys.has(c10::DispatchKey::CUDA) ? c10::DispatchKey::CUDA
-                                                                      : c10::DispatchKey::CPU);
-}
-
-void on_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (is_only_composite(op, keys)) {
-    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
-    return;
-  }
-  const c10::impl::ExcludeDispatchKeyGuard not_again(observed_key);
-  Call call(op, keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, observed_key), *stack);
-  if (current_observer != nullptr) {
-    (*current_observer)(call);
-  } else {
-    call.run();  // a worker thread that inherited the key
-  }
-}
-
-bool register_fallback() {
-  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(observed_key)) {
-    throw CompileError(
-        "Another library has taken torch's Fake dispatch key, which stepgraph records with. "
-        "Compile in a process that does not load that library.");
-  }
-  static auto* library =
-      new torch::Library(torch::Library::IMPL, "_", observed_key, __FILE__, __LINE__);
-  library->fallback(torch::CppFunction::makeFromBoxedFunction<&on_call>());
-  return true;
-}
-
-c10::DispatchKey claim_key() {
-  [[maybe_unused]] static const bool registered = register_fallback();
-  if (current_observer != nullptr) {
-    throw CompileError("A step cannot compile another step. Compile both beforehand.");
-  }
-  return observed_key;
-}
-
-}  // namespace
 
 Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, std::vector<c10::IValue>& stack)
     : op_(op),
@@ -145,8 +93,7 @@ void Call::replace_argument(size_t index, c10::IValue value) {
 }
 
 at::Tensor Call::observed(const std::function<at::Tensor()>& make) {
-  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  const c10::impl::ForceDispatchKeyGuard seen(keys.included_, keys.excluded_.remove(observed_key));
+  const DispatchHook::Resume seen;
   return make();
 }
 
@@ -160,23 +107,14 @@ void Call::skip() {
   torch::jit::drop(stack_, arguments_.size());
 }
 
-Interception::Interception(Observer observe)
-    : observe_(std::move(observe)),
-      multithreading_(c10::AutogradState::get_tls_state().get_multithreading_enabled()),
-      key_(claim_key()) {
-  current_observer = &observe_;
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-}
-
-Interception::~Interception() {
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(multithreading_);
-  current_observer = nullptr;
-}
-
-Interception::Pause::Pause() : key(observed_key) {}
-
-bool Interception::active() {
-  return current_observer != nullptr;
+Interception::Interception(Observer observe) {
+  if (active()) throw CompileError("A step cannot compile another step. Compile both beforehand.");
+  hook_.emplace([observe = std::move(observe)](const c10::OperatorHandle& op,
+                                               c10::DispatchKeySet below,
+                                               std::vector<c10::IValue>& stack) {
+    Call call(op, below, stack);
+    observe(call);
+  });
 }
 
 }  // namespace stepgraph

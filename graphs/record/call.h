@@ -2,18 +2,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
-#include <c10/core/AutogradState.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
-namespace c10 {
-class OperatorHandle;
-}
+#include "stepgraph/torch_compat/dispatch_hook.h"
 
 namespace stepgraph {
 
@@ -61,29 +58,17 @@ class Call {
   std::vector<c10::IValue> arguments_;
 };
 
-/// While it lives, `observe` gets each call that this thread makes. Backward runs on this thread
-/// too, so cuDNN's plans, which belong to a thread, are ready on the one that captures.
+/// While it lives, `observe` gets each call that this thread makes, backward's too.
 class Interception {
  public:
   using Observer = std::function<void(Call&)>;
+  using Pause = DispatchHook::Pause;
 
   explicit Interception(Observer observe);
-  ~Interception();
-  Interception(const Interception&) = delete;
-  Interception& operator=(const Interception&) = delete;
-
-  static bool active();
-
-  /// While it lives, this thread's calls pass unseen.
-  struct Pause {
-    Pause();
-    c10::impl::ExcludeDispatchKeyGuard key;
-  };
+  static bool active() { return DispatchHook::active(); }
 
  private:
-  Observer observe_;
-  bool multithreading_;
-  c10::impl::IncludeDispatchKeyGuard key_;
+  std::optional<DispatchHook> hook_;
 };
 
 }  // namespace stepgraph

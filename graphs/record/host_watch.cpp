@@ -1,54 +1,16 @@
 #include "stepgraph/graphs/record/host_watch.h"
 
-#include <array>
 #include <cstring>
 #include <mutex>
-#include <span>
 
 #include <ATen/Context.h>
-#include <c10/core/GradMode.h>
-#include <dlfcn.h>
-#include <execinfo.h>
 #include <fmt/format.h>
-#include <link.h>
-#include <torch/csrc/autograd/function.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/torch_compat/autograd.h"
 
 namespace stepgraph {
 namespace {
-
-// Where a stock optimizer's step() lies in memory.
-struct StockStep {
-  explicit StockStep(std::string_view optimizer) : name(optimizer) {
-    const std::string symbol =
-        fmt::format("_ZN5torch5optim{}{}4stepESt8functionIFN2at6TensorEvEE", name.size(), name);
-    void* start = dlsym(RTLD_DEFAULT, symbol.c_str());
-    Dl_info info{};
-    void* entry = nullptr;
-    if (start == nullptr || dladdr1(start, &info, &entry, RTLD_DL_SYMENT) == 0) return;
-    first = static_cast<const char*>(start);
-    last = first + static_cast<const ElfW(Sym)*>(entry)->st_size;
-  }
-
-  std::string_view name;
-  const char* first = nullptr;
-  const char* last = nullptr;
-};
-
-// Libtorch's optimizers have no hook, and SGD's calls look like anyone's. Only the stack tells.
-std::string_view stock_step_under_way() {
-  if (c10::GradMode::is_enabled() || torch::autograd::get_current_node()) return {};
-  static const std::array steps{StockStep("SGD"), StockStep("Adam"), StockStep("AdamW")};
-  std::array<void*, 32> frames{};
-  const int depth = backtrace(frames.data(), frames.size());
-  for (const void* frame : std::span(frames).first(depth)) {
-    for (const StockStep& step : steps) {
-      if (frame > step.first && frame <= step.last) return step.name;
-    }
-  }
-  return {};
-}
 
 at::Tensor state_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());

@@ -2,34 +2,26 @@
 
 #include <ranges>
 
-#include <ATen/SequenceNumber.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
 #include "stepgraph/support/host_hooks.h"
 #include "stepgraph/support/scope.h"
+#include "stepgraph/torch_compat/autograd.h"
 
 namespace stepgraph {
 
 Node Origins::locate(const Call& call) {
-  const std::shared_ptr<torch::autograd::Node> running = torch::autograd::get_current_node();
+  const std::optional<uint64_t> running = running_node();
   if (!running) {
     // Autograd makes an operator's node just before it passes the call on.
     const Origin origin{Scope::current(), HostHooks::source()};
-    forward_.try_emplace(at::sequence_number::peek() - 1, origin);
+    forward_.try_emplace(last_made_node(), origin);
     return {.op = call.full_name(), .scope = origin.scope, .source = origin.source};
   }
-  const auto forward = forward_.find(running->sequence_nr());
+  const auto forward = forward_.find(*running);
   if (forward != forward_.end() && !accumulating_leaf().defined()) last_backward_ = forward->second;
   return {.op = call.full_name(),
           .scope = last_backward_.scope,
           .backward = true,
           .source = last_backward_.source};
-}
-
-at::Tensor Origins::accumulating_leaf() {
-  const std::shared_ptr<torch::autograd::Node> running = torch::autograd::get_current_node();
-  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(running.get());
-  return accumulator != nullptr ? accumulator->variable : at::Tensor();
 }
 
 void attribute_gradient_sums(Program& program) {

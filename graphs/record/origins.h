@@ -17,9 +17,6 @@ class Origins {
   /// A node with only the operator and the origin set. Call it once for each call, in order.
   Node locate(const Call& call);
 
-  /// The leaf whose gradient autograd is storing now, if any.
-  static at::Tensor accumulating_leaf();
-
  private:
   struct Origin {
     std::string scope;

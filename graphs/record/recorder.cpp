@@ -55,16 +55,13 @@ Recording Recorder::record(StateKeeper& keeper, const std::vector<at::Tensor>& i
 
   const auto stream = c10::cuda::getCurrentCUDAStream(keeper.device().index());
   const at::Tensor words = generator_words(keeper.generators().size(), keeper.device());
-  recorder.generators_ = capture_generators(keeper.generators(), words);
   GraphPool pool(keeper.device().index());
-  const StreamCapture capture(stream, pool);
+  const StreamCapture capture(stream, pool, keeper.generators(), words);
   recorder.capture_ = &capture;
   recorder.run(step);
   recorder.refuse_unseen_launches(recorder.last_nodes(), nullptr);
   recorder.refuse_unseen_launches(capture.leaves(), nullptr);
-  for (const auto& generator : recorder.generators_) {
-    recorder.recording_.program.draws.push_back(generator->offset());
-  }
+  recorder.recording_.program.draws = capture.offsets();
   return std::move(recorder.recording_);
 }
 
@@ -173,9 +170,7 @@ c10::ArrayRef<c10::IValue> Recorder::execute(Call& call, Node& node) {
     return {};
   }
 
-  std::vector<int64_t> offsets;
-  offsets.reserve(generators_.size());
-  for (const auto& generator : generators_) offsets.push_back(generator->offset());
+  const std::vector<int64_t> offsets = capture_->offsets();
   c10::ArrayRef<c10::IValue> results;
   try {
     results = call.run();
@@ -187,8 +182,9 @@ c10::ArrayRef<c10::IValue> Recorder::execute(Call& call, Node& node) {
         "out of the step, or use another operator. Torch said: {}",
         node.label(), error.what_without_backtrace()));
   }
+  const std::vector<int64_t> moved = capture_->offsets();
   for (int i = 0; i < std::ssize(offsets); ++i) {
-    if (generators_[i]->offset() != offsets[i]) node.draw = Draw{i, offsets[i]};
+    if (moved[i] != offsets[i]) node.draw = Draw{i, offsets[i]};
   }
   return results;
 }

@@ -74,7 +74,6 @@ class Recorder {
   // Only on a GPU.
   const StreamCapture* capture_ = nullptr;
   std::unordered_set<cudaGraphNode_t> ends_of_calls_;
-  CapturedGenerators generators_;
 };
 
 /// Throws CompileError unless two recordings of one step are the same. What differs is something

@@ -8,16 +8,14 @@
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <fmt/format.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include "stepgraph/graphs/record/host_watch.h"
 #include "stepgraph/graphs/record/origins.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/torch_compat/autograd.h"
 
 namespace stepgraph {
-
-namespace autograd = torch::autograd;
 
 StateKeeper::StateKeeper(c10::Device device, const std::vector<at::Tensor>& parameters,
                          Constants& constants)
@@ -36,9 +34,7 @@ StateKeeper::~StateKeeper() {
       // Ignore it: only a GPU that has failed refuses, and that error is on its way.
     }
   }
-  for (size_t i = 0; i < accumulators_.size(); ++i) {
-    autograd::impl::set_grad_accumulator(leaves_[i].tensor, accumulators_[i]);
-  }
+  for (const auto& put_back : accumulators_) put_back();
 }
 
 StateKeeper::Leaf& StateKeeper::leaf(const at::Tensor& tensor) {
@@ -109,7 +105,7 @@ c10::ArrayRef<c10::IValue> StateKeeper::run_call(Call& call, const std::string& 
       }
     });
   }
-  if (const at::Tensor tensor = Origins::accumulating_leaf(); tensor.defined()) {
+  if (const at::Tensor tensor = accumulating_leaf(); tensor.defined()) {
     if (made_in_run_.find(tensor.storage()) == nullptr) leaf(tensor).receives = true;
   }
 
@@ -153,8 +149,7 @@ void StateKeeper::run(const std::function<void()>& step, const Interception::Obs
   at::autocast::clear_cache();
   // An accumulator that an eager graph still holds belongs to another stream, outside any capture.
   for (size_t i = accumulators_.size(); i < leaves_.size(); ++i) {
-    accumulators_.emplace_back(autograd::impl::try_get_grad_accumulator(leaves_[i].tensor));
-    autograd::impl::set_grad_accumulator(leaves_[i].tensor, {});
+    accumulators_.push_back(set_accumulator_aside(leaves_[i].tensor));
   }
   for (const at::Tensor& tensor : protected_) back_up(tensor.storage());
   StandIns stand_ins(device_, constants_, std::exchange(warming_, false));

@@ -81,7 +81,7 @@ class StateKeeper {
   Writes first_writes_;
   std::vector<Leaf> leaves_;
   std::unordered_map<const c10::TensorImpl*, size_t> leaf_index_;
-  std::vector<std::weak_ptr<torch::autograd::Node>> accumulators_;
+  std::vector<std::function<void()>> accumulators_;  // each puts a leaf's own back
   std::vector<at::Generator> generators_;
   std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
 };

@@ -44,7 +44,7 @@ class PlanCapture {
         calls_(calls),
         ring_(ring),
         store_waits_(last_writers(plan.program, bindings)),
-        generators_(capture_generators(bindings.generators, ring.random_words())),
+        generators_(bindings.generators),
         ends_(plan.program.nodes.size()) {
     for (const NamedStream& stream : plan.schedule.streams) {
       streams_.push_back(make_stream(stream.priority));
@@ -58,14 +58,14 @@ class PlanCapture {
 
   CudaGraph capture(GraphPool& pool) {
     cudaStream_t main = streams_[0].get();
-    StreamCapture capture(main, pool);
+    StreamCapture capture(main, pool, generators_, ring_.random_words());
     try {
       ring_.launch_loads(main);
       for (int reading = 0; reading < first_readings; ++reading) read_clock(reading, main);
       check_cuda(cudaEventRecord(loaded_.get(), main), "capturing the step");
       entered_[0] = true;
       if (streams_.size() > 1) ring_.launch_fetch_ahead(enter(streams_.size() - 1, {}));
-      for (int node = 0; node < std::ssize(plan_.program.nodes); ++node) add(node);
+      for (int node = 0; node < std::ssize(plan_.program.nodes); ++node) add(node, capture);
       ring_.launch_stores(enter(streams_.size() - 1, store_waits_));
     } catch (...) {
       for (const CudaStream& stream : streams_) drop_cublas_workspaces(stream.get());
@@ -99,12 +99,12 @@ class PlanCapture {
     return stream;
   }
 
-  void add(int index) {
+  void add(int index, StreamCapture& capture) {
     const Node& node = plan_.program.nodes[index];
     cudaStream_t stream = enter(plan_.schedule.stream_of[index], plan_.schedule.waits[index]);
     const c10::cuda::CUDAStreamGuard on_stream(
         c10::cuda::getStreamFromExternal(stream, device_.index()));
-    if (node.draw) generators_[node.draw->generator]->set_offset(node.draw->offset);
+    if (node.draw) capture.set_offset(node.draw->generator, node.draw->offset);
 
     const auto lent = std::make_shared<char>();
     call_with_planned_memory(index, lent);
@@ -142,7 +142,7 @@ class PlanCapture {
   const Calls& calls_;
   const SlotRing& ring_;
   std::vector<int> store_waits_;
-  CapturedGenerators generators_;
+  std::vector<at::Generator> generators_;
   std::vector<CudaStream> streams_;
   std::vector<bool> entered_;
   std::vector<CudaEvent> ends_;

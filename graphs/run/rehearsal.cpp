@@ -59,9 +59,8 @@ Survey survey_allocations(const Program& program, const Bindings& bindings) {
 
   const auto stream = c10::cuda::getCurrentCUDAStream(bindings.device.index());
   const at::Tensor words = generator_words(bindings.generators.size(), bindings.device);
-  const CapturedGenerators generators = capture_generators(bindings.generators, words);
   GraphPool pool(bindings.device.index());
-  const StreamCapture capture(stream, pool);
+  const StreamCapture capture(stream, pool, bindings.generators, words);
   Survey survey(program.nodes.size());
   for (int node = 0; node < std::ssize(survey); ++node) {
     // Each call then asks for its own workspace, and the plan places that like any scratch.

@@ -1,0 +1,84 @@
+#include "stepgraph/torch_compat/autograd.h"
+
+#include <array>
+#include <span>
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/GradMode.h>
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <fmt/format.h>
+#include <link.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+namespace stepgraph {
+namespace {
+
+// Nodes are held by std::shared_ptr up to torch 2.12, and by c10::intrusive_ptr since.
+template <typename T>
+std::weak_ptr<T> weakly(const std::shared_ptr<T>& node) {
+  return node;
+}
+template <typename T>
+c10::weak_intrusive_ptr<T> weakly(const c10::intrusive_ptr<T>& node) {
+  return c10::weak_intrusive_ptr<T>(node);
+}
+
+// Where a stock optimizer's step() lies in memory.
+struct StockStep {
+  explicit StockStep(std::string_view optimizer) : name(optimizer) {
+    const std::string symbol =
+        fmt::format("_ZN5torch5optim{}{}4stepESt8functionIFN2at6TensorEvEE", name.size(), name);
+    void* start = dlsym(RTLD_DEFAULT, symbol.c_str());
+    Dl_info info{};
+    void* entry = nullptr;
+    if (start == nullptr || dladdr1(start, &info, &entry, RTLD_DL_SYMENT) == 0) return;
+    first = static_cast<const char*>(start);
+    last = first + static_cast<const ElfW(Sym)*>(entry)->st_size;
+  }
+
+  std::string_view name;
+  const char* first = nullptr;
+  const char* last = nullptr;
+};
+
+}  // namespace
+
+uint64_t last_made_node() {
+  return at::sequence_number::peek() - 1;
+}
+
+std::optional<uint64_t> running_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? std::optional(node->sequence_nr()) : std::nullopt;
+}
+
+at::Tensor accumulating_leaf() {
+  const auto node = torch::autograd::get_current_node();
+  const auto* accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get());
+  return accumulator != nullptr ? accumulator->variable : at::Tensor();
+}
+
+std::function<void()> set_accumulator_aside(const at::Tensor& leaf) {
+  namespace impl = torch::autograd::impl;
+  using Pointer = decltype(impl::try_get_grad_accumulator(leaf));
+  const auto old = weakly(impl::try_get_grad_accumulator(leaf));
+  impl::set_grad_accumulator(leaf, weakly(Pointer()));
+  return [leaf, old] { impl::set_grad_accumulator(leaf, old); };
+}
+
+// Libtorch's optimizers have no hook, and SGD's calls look like anyone's. Only the stack tells.
+std::string_view stock_step_under_way() {
+  if (c10::GradMode::is_enabled() || running_node()) return {};
+  static const std::array steps{StockStep("SGD"), StockStep("Adam"), StockStep("AdamW")};
+  std::array<void*, 32> frames{};
+  const int depth = backtrace(frames.data(), frames.size());
+  for (const void* frame : std::span(frames).first(depth)) {
+    for (const StockStep& step : steps) {
+      if (frame > step.first && frame <= step.last) return step.name;
+    }
+  }
+  return {};
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,27 @@
+// What the recorder has to know of autograd's engine, and of libtorch's optimizers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+namespace stepgraph {
+
+/// The sequence number of the node that autograd made last on this thread.
+uint64_t last_made_node();
+/// That of the node that backward is running on this thread, if any.
+std::optional<uint64_t> running_node();
+
+/// The leaf whose gradient autograd is storing now, if any.
+at::Tensor accumulating_leaf();
+
+/// Makes the leaf's next backward use a new accumulator. Returns what puts the old one back.
+std::function<void()> set_accumulator_aside(const at::Tensor& leaf);
+
+/// `SGD`, `Adam` or `AdamW` while this thread is in libtorch's own `step()` of one, or else empty.
+std::string_view stock_step_under_way();
+
+}  // namespace stepgraph

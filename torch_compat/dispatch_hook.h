@@ -1,0 +1,51 @@
+// Hands a thread's operator calls to a function, below autograd and autocast and above the back
+// ends. Torch must take the same paths as it does without the hook. That rules out a dispatch mode,
+// under which composite operators treat every tensor as a subclass.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include <ATen/core/ivalue.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace stepgraph {
+
+/// Backward runs on the hooked thread too, so cuDNN's plans, which belong to a thread, are ready on
+/// the one that captures.
+class DispatchHook {
+ public:
+  /// To run the call, it redispatches with `below`. Its own calls pass unseen.
+  using Handler = std::function<void(const c10::OperatorHandle& op, c10::DispatchKeySet below,
+                                     std::vector<c10::IValue>& stack)>;
+
+  /// A thread has at most one at a time.
+  explicit DispatchHook(Handler handle);
+  ~DispatchHook();
+  DispatchHook(const DispatchHook&) = delete;
+  DispatchHook& operator=(const DispatchHook&) = delete;
+
+  static bool active();
+
+  /// While it lives, this thread's calls pass unseen.
+  struct Pause {
+    Pause();
+    c10::impl::ExcludeDispatchKeyGuard key;
+  };
+  /// While it lives, a handler's own calls are seen.
+  struct Resume {
+    Resume();
+    c10::impl::ForceDispatchKeyGuard keys;
+  };
+
+ private:
+  Handler handle_;
+  bool multithreading_;
+  c10::impl::IncludeDispatchKeyGuard key_;
+};
+
+}  // namespace stepgraph
