@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::loops {
 

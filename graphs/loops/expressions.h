@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::loops {
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 #include "stepgraph/kernels/kernel.h"
 
 namespace stepgraph::loops {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::loops {
 

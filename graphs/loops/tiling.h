@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::loops {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::lower {
 

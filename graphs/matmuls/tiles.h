@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::matmuls {
 

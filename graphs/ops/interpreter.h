@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::loops {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "stepgraph/graphs/loops/ops.h"
+#include "stepgraph/graphs/program/loop_ops.h"
 #include "stepgraph/graphs/program/views.h"
 
 namespace stepgraph::loops {

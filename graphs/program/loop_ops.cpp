@@ -1,4 +1,4 @@
-#include "stepgraph/graphs/loops/ops.h"
+#include "stepgraph/graphs/program/loop_ops.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "stepgraph/graphs/loops/loop.h"
+#include "stepgraph/graphs/program/loop.h"
 
 #include <algorithm>
 #include <bit>
