@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <numeric>
 
@@ -48,15 +49,27 @@ class Batcher {
  private:
   // Loops that wait for the same calls do not wait for each other, and lose nothing by starting
   // together.
-  using Kind = std::pair<std::string, std::set<int>>;
+  struct Kind {
+    std::vector<std::tuple<Op, DType, std::vector<int>, uint64_t>> instructions;
+    std::pair<bool, std::string> scope;
+    std::set<int> waits;
+
+    auto operator<=>(const Kind&) const = default;
+  };
 
   Kind kind_of(int entry) const {
     const Entry& own = rewriter_[entry];
-    Kind kind{loops::instructions_of(*own.loop), {}};
-    if (keep_scopes_) kind.first += (own.node.backward ? "<" : ">") + own.node.scope;
+    Kind kind;
+    for (const auto* list : {&own.loop->values, &own.loop->effects}) {
+      for (const Instruction& one : *list) {
+        kind.instructions.emplace_back(one.op, one.type, one.arguments,
+                                       std::bit_cast<uint64_t>(one.number));
+      }
+    }
+    if (keep_scopes_) kind.scope = {own.node.backward, own.node.scope};
     for (const Touch& touch : own.touches) {
       for (const int earlier : rewriter_.nearest_conflicts(touch, entry))
-        kind.second.insert(leader_[earlier]);
+        kind.waits.insert(leader_[earlier]);
     }
     return kind;
   }

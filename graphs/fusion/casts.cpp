@@ -35,12 +35,9 @@ Node& edited(Edits& edits, const Rewriter& rewriter, int entry) {
   return edits.try_emplace(entry, rewriter[entry].node).first->second;
 }
 
-// Quicker than a rewriter, which parses each loop. The name of bf16 holds that of f16.
 bool has_narrow_loops(const Program& program) {
-  return std::ranges::any_of(program.nodes, [](const Node& node) {
-    return node.op == loops::loops_op &&
-           node.arguments.back().get<std::string>()->find("f16") != std::string::npos;
-  });
+  return loops::any_instruction(program,
+                                [](const Instruction& one) { return loops::is_half(one.type); });
 }
 
 Program finish(Rewriter rewriter, Edits edits) {

@@ -12,6 +12,11 @@
 namespace stepgraph::loops {
 namespace {
 
+struct BodyHolder : torch::CustomClassHolder {
+  explicit BodyHolder(LoopBody held) : body(std::move(held)) {}
+  LoopBody body;
+};
+
 std::vector<View> take_views(at::TensorList tensors, std::vector<at::Tensor>& operands) {
   std::vector<View> views;
   for (const at::Tensor& tensor : tensors) {
@@ -30,8 +35,8 @@ void launch(const BoundLoops& call) {
       .launch_with(kernel.grid, c10::cuda::getCurrentCUDAStream(), &parameter);
 }
 
-void run_loops(at::TensorList written, at::TensorList read, std::string_view code) {
-  const BoundLoops call(written, read, code);
+void run_loops(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const BoundLoops call(*stack);
   if (call.operands.at(0).is_cuda()) {
     launch(call);
     return;
@@ -41,9 +46,15 @@ void run_loops(at::TensorList written, at::TensorList read, std::string_view cod
 
 }  // namespace
 
-BoundLoops::BoundLoops(at::TensorList written, at::TensorList read, std::string_view code) {
-  const std::vector<View> written_views = take_views(written, operands);
-  loops = parse_loops(code, written_views, take_views(read, operands));
+c10::IValue boxed_body(LoopBody body) {
+  return c10::IValue::make_capsule(c10::make_intrusive<BodyHolder>(std::move(body)));
+}
+
+BoundLoops::BoundLoops(std::vector<c10::IValue>& stack) {
+  const std::vector<c10::IValue> given = torch::jit::pop(stack, 3);
+  const std::vector<View> written = take_views(given[0].toTensorVector(), operands);
+  const std::vector<View> read = take_views(given[1].toTensorVector(), operands);
+  loops = with_views(*dynamic_cast<const BodyHolder&>(*given[2].toCapsule()).body, written, read);
 }
 
 std::vector<void*> BoundLoops::addresses() const {
@@ -56,8 +67,9 @@ std::vector<void*> BoundLoops::addresses() const {
 }
 
 TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
-  library.def("loops_(Tensor(a!)[] written, Tensor[] read, str code) -> ()",
-              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &run_loops));
+  library.def("loops_(Tensor(a!)[] written, Tensor[] read, Capsule body) -> ()",
+              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
+                              torch::CppFunction::makeFromBoxedFunction<&run_loops>()));
 }
 
 }  // namespace stepgraph::loops

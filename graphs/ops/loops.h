@@ -1,17 +1,21 @@
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 #include "stepgraph/graphs/program/loop.h"
 
 namespace stepgraph::loops {
 
-/// The arguments of `stepgraph::loops_`, parsed. Each tensor counts as a buffer of its own.
+/// A LoopBody as an operator's argument.
+c10::IValue boxed_body(LoopBody body);
+
+/// The arguments of `stepgraph::loops_`. Each tensor counts as a buffer of its own.
 struct BoundLoops {
-  BoundLoops(at::TensorList written, at::TensorList read, std::string_view code);
+  /// Takes them off the stack.
+  explicit BoundLoops(std::vector<c10::IValue>& stack);
 
   /// The parameter of the loops' kernel.
   std::vector<void*> addresses() const;

@@ -9,6 +9,8 @@
 
 namespace stepgraph::loops {
 
+inline constexpr std::string_view loops_op = "stepgraph::loops_";
+
 struct Instruction {
   Op op = Op::constant;
   DType type = DType::f32;     ///< holds the value exactly; `widened` of it is how it is kept

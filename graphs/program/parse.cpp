@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "stepgraph/graphs/program/loop.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/support/error.h"
 
@@ -217,6 +218,12 @@ class Parser {
     node.op = word();
     expect("(");
     node.arguments = list_until(")", [&] { return argument(0); });
+    if (node.op == loops::loops_op) {
+      const auto* code =
+          node.arguments.empty() ? nullptr : node.arguments.back().get<std::string>();
+      if (code == nullptr) fail("the loops' code as the last argument before this");
+      node.arguments.back().value = loops::parse_body(*code);
+    }
     while (!at_end()) attribute(node);
     program_.nodes.push_back(std::move(node));
   }

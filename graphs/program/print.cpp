@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "stepgraph/graphs/program/loop.h"
 #include "stepgraph/graphs/program/text.h"
 
 namespace stepgraph {
@@ -37,6 +38,12 @@ struct ValueText {
       text += c == '\n' ? 'n' : c;
     }
     return text + '"';
+  }
+
+  std::string operator()(const LoopBody& body) const {
+    std::string text;
+    for (const loops::Loop& loop : *body) text += (text.empty() ? "" : ";") + loops::to_text(loop);
+    return '"' + text + '"';
   }
 
   std::string operator()(const HostScalar& scalar) const {

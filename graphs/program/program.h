@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -70,10 +71,18 @@ struct GeneratorRef {
   bool operator==(const GeneratorRef&) const = default;
 };
 
+namespace loops {
+struct Loop;
+}
+
+/// The loops of a fused call. Their instructions hold no views: they take the call's, in order, so
+/// that a pass treats those like any other call's.
+using LoopBody = std::shared_ptr<const std::vector<loops::Loop>>;
+
 struct Argument {
   using List = std::vector<Argument>;
   std::variant<std::monostate, bool, int64_t, double, std::string, View, HostScalar,
-               UndefinedTensor, StepDevice, GeneratorRef, List>
+               UndefinedTensor, StepDevice, GeneratorRef, LoopBody, List>
       value;
 
   template <typename T>

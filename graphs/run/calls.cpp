@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
@@ -62,6 +63,8 @@ c10::IValue Calls::box(const Argument& argument, const c10::TypePtr& type) const
       return device_;
     } else if constexpr (std::is_same_v<T, GeneratorRef>) {
       return generators_.at(value.index);
+    } else if constexpr (std::is_same_v<T, LoopBody>) {
+      return loops::boxed_body(value);
     } else if constexpr (std::is_same_v<T, HostScalar>) {
       const auto number = std::visit([](auto plain) { return at::Scalar(plain); }, value.value);
       at::Tensor scalar = at::scalar_tensor(number, to_scalar_type(value.dtype));

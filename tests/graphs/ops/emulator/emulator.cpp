@@ -45,13 +45,22 @@ class EmulatedLoops::State {
     }
     std::filesystem::copy(repository_file("tests/graphs/ops/emulator/tensor_cores.cuh"),
                           folder_.path(), std::filesystem::copy_options::overwrite_existing);
-    library_.impl("loops_", [this](at::TensorList written, at::TensorList read,
-                                   std::string_view code) { launch({written, read, code}); });
+    library_.impl("loops_",
+                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Launcher>(*this)));
   }
 
   int64_t launches = 0;
 
  private:
+  struct Launcher : c10::OperatorKernel {
+    explicit Launcher(State& owner) : state(owner) {}
+    void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
+                    torch::jit::Stack* stack) const {
+      state.launch(loops::BoundLoops(*stack));
+    }
+    State& state;
+  };
+
   struct Loaded {
     emulated::Machine* machine = nullptr;
     void (*body)(const void*) = nullptr;
