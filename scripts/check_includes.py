@@ -14,7 +14,7 @@ ORDER = {
     "kernels": ["device", ""],
     "collectives": ["common", "watchdog", "rendezvous", "operations", "backends", "engine", ""],
     "graphs": [
-        *("program", "tensors", "record", "loops", "lower", "passes", "plan", "fusion"),
+        *("program", "tensors", "record", "loops", "passes", "lower", "plan", "fusion"),
         *("matmuls", "pipeline", "ops", "run"),
     ],
     "executor": ["common", "outside", "optim", "compiler", ""],

@@ -151,4 +151,8 @@ Program batch_loops(Program program, bool keep_scopes) {
   return Batcher(std::move(program), keep_scopes).run();
 }
 
+const RegisterPass batch_pass("batch", [](Program p, const PassOptions& options) {
+  return batch_loops(std::move(p), options.keep_scopes);
+});
+
 }  // namespace stepgraph

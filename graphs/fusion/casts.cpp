@@ -138,4 +138,10 @@ Program keep_weight_casts(Program program) {
   return finish(std::move(rewriter), std::move(edits));
 }
 
+const RegisterPass gradient_casts_pass("gradient-casts", fold_gradient_casts);
+
+const RegisterPass weight_casts_pass("weight-casts", [](Program p, const PassOptions& options) {
+  return options.exclusive_weights ? keep_weight_casts(std::move(p)) : p;
+});
+
 }  // namespace stepgraph

@@ -103,4 +103,8 @@ Program put_channels_last(Program program, bool loops_follow) {
   return program;
 }
 
+const RegisterPass channels_last_pass("channels-last", [](Program p, const PassOptions& options) {
+  return put_channels_last(std::move(p), std::ranges::count(options.disabled, "loops") == 0);
+});
+
 }  // namespace stepgraph

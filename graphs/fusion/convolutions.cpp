@@ -72,4 +72,6 @@ Program split_convolutions(Program program) {
   return program;
 }
 
+const RegisterPass split_convolutions_pass("split-convolutions", split_convolutions);
+
 }  // namespace stepgraph

@@ -80,4 +80,6 @@ Program update_early(Program program) {
   return program;
 }
 
+const RegisterPass early_updates_pass("early-updates", update_early);
+
 }  // namespace stepgraph

@@ -84,4 +84,6 @@ Program elide_copies(Program program) {
   return std::move(rewriter).finish();
 }
 
+const RegisterPass elide_copies_pass("elide-copies", elide_copies);
+
 }  // namespace stepgraph

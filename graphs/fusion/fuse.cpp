@@ -10,7 +10,6 @@ namespace {
 
 using namespace fusion;
 
-constexpr int window = 256;  // calls to look back over, which keeps the pass linear
 constexpr size_t most_values = 192;
 constexpr size_t most_accesses = 24;
 constexpr int64_t most_column_sums = 4;
@@ -107,5 +106,9 @@ class Fuser {
 Program fuse_loops(Program program, bool keep_scopes) {
   return Fuser(std::move(program), keep_scopes).run();
 }
+
+const RegisterPass fuse_pass("fuse", [](Program p, const PassOptions& options) {
+  return fuse_loops(std::move(p), options.keep_scopes);
+});
 
 }  // namespace stepgraph

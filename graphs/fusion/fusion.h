@@ -2,7 +2,7 @@
 // says what each is for. Where a pass takes `keep_scopes`, it then joins no work of two scopes.
 #pragma once
 
-#include "stepgraph/graphs/program/program.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
 

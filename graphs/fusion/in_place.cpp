@@ -66,4 +66,6 @@ Program write_in_place(Program program) {
   return std::move(rewriter).finish();
 }
 
+const RegisterPass in_place_pass("in-place", write_in_place);
+
 }  // namespace stepgraph

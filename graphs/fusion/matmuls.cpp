@@ -86,4 +86,8 @@ Program form_matmuls(Program program, bool keep_scopes) {
   return std::move(rewriter).finish();
 }
 
+const RegisterPass matmuls_pass("matmuls", [](Program p, const PassOptions& options) {
+  return form_matmuls(std::move(p), options.keep_scopes);
+});
+
 }  // namespace stepgraph

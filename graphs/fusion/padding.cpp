@@ -133,4 +133,6 @@ Program pad_matmuls(Program program) {
   return program;
 }
 
+const RegisterPass pad_matmuls_pass("pad-matmuls", pad_matmuls);
+
 }  // namespace stepgraph

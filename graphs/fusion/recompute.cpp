@@ -116,4 +116,8 @@ Program recompute_values(Program program, bool keep_scopes) {
   return std::move(rewriter).finish();
 }
 
+const RegisterPass recompute_pass("recompute", [](Program p, const PassOptions& options) {
+  return recompute_values(std::move(p), options.keep_scopes);
+});
+
 }  // namespace stepgraph

@@ -201,4 +201,8 @@ Program split_table_updates(Program program) {
   return Splitter(program).run();
 }
 
+const RegisterPass table_updates_pass("table-updates", [](Program p, const PassOptions& options) {
+  return options.keep_scopes ? p : split_table_updates(std::move(p));
+});
+
 }  // namespace stepgraph

@@ -202,12 +202,8 @@ Rules rarer_rules() {
   };
 }
 
+const RegisterRules common_activations(common_rules());
+const RegisterRules rarer_activations(rarer_rules());
+
 }  // namespace
-
-Rules activation_rules() {
-  Rules rules = common_rules();
-  rules.merge(rarer_rules());
-  return rules;
-}
-
 }  // namespace stepgraph::lower

@@ -142,8 +142,6 @@ Rules arithmetic_rules() {
   };
 }
 
-}  // namespace
-
 Rules elementwise_rules() {
   Rules rules = arithmetic_rules();
   for (const std::string overload : {".Tensor", ".Scalar"}) {
@@ -164,4 +162,7 @@ Rules elementwise_rules() {
   return rules;
 }
 
+const RegisterRules elementwise_table(elementwise_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

@@ -135,10 +135,11 @@ void group_norm_backward(Site& site) {
       });
 }
 
-}  // namespace
-
 Rules group_norm_rules() {
   return {{"native_group_norm", group_norm}, {"native_group_norm_backward", group_norm_backward}};
 }
 
+const RegisterRules group_norm_table(group_norm_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

@@ -66,8 +66,6 @@ Rule scatter(bool adds) {
   };
 }
 
-}  // namespace
-
 Rules lookup_rules() {
   return {
       {"embedding", embedding},
@@ -79,4 +77,7 @@ Rules lookup_rules() {
   };
 }
 
+const RegisterRules lookup_table(lookup_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

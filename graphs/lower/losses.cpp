@@ -145,8 +145,6 @@ void class_loss_backward(Site& site) {
   site.emit(b);
 }
 
-}  // namespace
-
 Rules loss_rules() {
   return {
       {"mse_loss", squared_error},
@@ -161,4 +159,7 @@ Rules loss_rules() {
   };
 }
 
+const RegisterRules loss_table(loss_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

@@ -5,20 +5,13 @@
 
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/lower/rules.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
 namespace {
 
 const lower::Rule* rule_for(const Node& node) {
-  static const lower::Rules rules = [] {
-    lower::Rules all = lower::elementwise_rules();
-    for (const auto more : {lower::activation_rules, lower::movement_rules, lower::lookup_rules,
-                            lower::resampling_rules, lower::reduction_rules, lower::loss_rules,
-                            lower::norm_rules, lower::group_norm_rules}) {
-      all.merge(more());
-    }
-    return all;
-  }();
+  const lower::Rules& rules = lower::registered_rules();
   constexpr std::string_view prefix = "aten::";
   if (!node.op.starts_with(prefix) || node.effect != Effect::none || node.draw) return nullptr;
   std::string name = node.op.substr(prefix.size());
@@ -79,5 +72,9 @@ Program lower_to_loops(Program program, const Target& target) {
   program.nodes = std::move(nodes);
   return program;
 }
+
+const RegisterPass loops_pass("loops", [](Program p, const PassOptions& options) {
+  return lower_to_loops(std::move(p), options.target);
+});
 
 }  // namespace stepgraph

@@ -65,8 +65,6 @@ void pad(Site& site) {
   copy(site, inside, from);
 }
 
-}  // namespace
-
 Rules movement_rules() {
   return {
       {"zero", filled_with(0)},
@@ -100,4 +98,7 @@ Rules movement_rules() {
   };
 }
 
+const RegisterRules movement_table(movement_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

@@ -246,8 +246,6 @@ Rule batch_norm_backward(bool of_cudnn) {
   };
 }
 
-}  // namespace
-
 Rules norm_rules() {
   return {
       {"native_layer_norm", row_norm(true)},
@@ -261,4 +259,7 @@ Rules norm_rules() {
   };
 }
 
+const RegisterRules norm_table(norm_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

@@ -156,8 +156,6 @@ Rule thin_matmul(bool biased) {
   };
 }
 
-}  // namespace
-
 Rules reduction_rules() {
   return {
       {"sum", summed(std::nullopt, false)},
@@ -179,4 +177,7 @@ Rules reduction_rules() {
   };
 }
 
+const RegisterRules reduction_table(reduction_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

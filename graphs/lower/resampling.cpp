@@ -89,8 +89,6 @@ Rule average_pool(bool backward) {
   };
 }
 
-}  // namespace
-
 Rules resampling_rules() {
   return {
       {"repeat", repeat},
@@ -103,4 +101,7 @@ Rules resampling_rules() {
   };
 }
 
+const RegisterRules resampling_table(resampling_rules());
+
+}  // namespace
 }  // namespace stepgraph::lower

@@ -5,6 +5,11 @@
 
 namespace stepgraph::lower {
 
+Rules& registered_rules() {
+  static Rules rules;
+  return rules;
+}
+
 bool Site::given(size_t argument) const {
   const Argument& value = node_.arguments[argument];
   return value.get<std::monostate>() == nullptr && value.get<UndefinedTensor>() == nullptr;

@@ -1,4 +1,4 @@
-// A rule writes one ATen call as loops. To add one, put it in the table of the file for its kind.
+// A rule writes one ATen call as loops. Each file registers a table of them.
 #pragma once
 
 #include <functional>
@@ -57,15 +57,12 @@ using Rule = std::function<void(Site&)>;
 /// By the name after `aten::`. A call in place goes by the name without its underscore.
 using Rules = std::map<std::string, Rule, std::less<>>;
 
-Rules elementwise_rules();
-Rules activation_rules();
-Rules movement_rules();
-Rules lookup_rules();
-Rules resampling_rules();
-Rules reduction_rules();
-Rules loss_rules();
-Rules norm_rules();
-Rules group_norm_rules();
+/// The files of this folder fill it as the library loads.
+Rules& registered_rules();
+
+struct RegisterRules {
+  explicit RegisterRules(Rules rules) { registered_rules().merge(rules); }
+};
 
 /// A dimension that may count from the end.
 size_t dimension(int64_t given, size_t rank);

@@ -222,4 +222,8 @@ Program form_chains(Program program, const Target& target) {
   return Chainer(std::move(program), target).run();
 }
 
+const RegisterPass chains_pass("chains", [](Program p, const PassOptions& options) {
+  return options.keep_scopes ? p : form_chains(std::move(p), options.target);
+});
+
 }  // namespace stepgraph

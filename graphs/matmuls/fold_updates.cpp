@@ -171,4 +171,8 @@ Program fold_updates(Program program, const Target& target) {
   return program;
 }
 
+const RegisterPass fold_updates_pass("fold-updates", [](Program p, const PassOptions& options) {
+  return options.keep_scopes ? p : fold_updates(std::move(p), options.target);
+});
+
 }  // namespace stepgraph

@@ -124,4 +124,8 @@ Program form_matmuls(Program program, const Target& target, bool keep_scopes) {
   return Former(std::move(program), target, keep_scopes).run();
 }
 
+const RegisterPass products_pass("products", [](Program p, const PassOptions& options) {
+  return form_matmuls(std::move(p), options.target, options.keep_scopes);
+});
+
 }  // namespace stepgraph

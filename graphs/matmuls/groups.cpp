@@ -90,4 +90,8 @@ Program group_matmuls(Program program, const Target& target) {
   return settle(std::move(rewriter), choices, target);
 }
 
+const RegisterPass group_products_pass("group-products", [](Program p, const PassOptions& options) {
+  return options.keep_scopes ? p : group_matmuls(std::move(p), options.target);
+});
+
 }  // namespace stepgraph

@@ -2,7 +2,7 @@
 // docs/matmuls.md says what each is for.
 #pragma once
 
-#include "stepgraph/graphs/program/target.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
 

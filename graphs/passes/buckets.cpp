@@ -129,4 +129,8 @@ Program form_buckets(Program program, int64_t bucket_bytes) {
   return program;
 }
 
+const RegisterPass buckets_pass("buckets", [](Program p, const PassOptions& options) {
+  return form_buckets(std::move(p), options.bucket_bytes);
+});
+
 }  // namespace stepgraph

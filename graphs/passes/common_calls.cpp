@@ -72,4 +72,6 @@ Program merge_common_calls(Program program) {
   return program;
 }
 
+const RegisterPass common_calls_pass("common-calls", merge_common_calls);
+
 }  // namespace stepgraph

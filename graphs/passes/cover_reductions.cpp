@@ -74,4 +74,9 @@ Program cover_reductions(Program program, int64_t bucket_bytes) {
   return program;
 }
 
+const RegisterPass cover_reductions_pass("cover-reductions", [](Program p,
+                                                                const PassOptions& options) {
+  return cover_reductions(std::move(p), options.bucket_bytes);
+});
+
 }  // namespace stepgraph

@@ -26,4 +26,6 @@ Program remove_dead_code(Program program) {
   return program;
 }
 
+const RegisterPass dead_code_pass("dead-code", remove_dead_code);
+
 }  // namespace stepgraph

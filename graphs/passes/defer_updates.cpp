@@ -70,4 +70,6 @@ Program defer_updates(Program program) {
   return program;
 }
 
+const RegisterPass defer_updates_pass("defer-updates", defer_updates);
+
 }  // namespace stepgraph

@@ -101,4 +101,6 @@ Program fold_clipping(Program program) {
   return program;
 }
 
+const RegisterPass fold_clipping_pass("fold-clipping", fold_clipping);
+
 }  // namespace stepgraph

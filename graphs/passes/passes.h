@@ -5,14 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "stepgraph/graphs/program/program.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
-
-struct RankInGroup {
-  int rank = 0;
-  int ranks = 1;
-};
 
 /// Removes calls whose results nothing uses.
 Program remove_dead_code(Program program);

@@ -183,4 +183,9 @@ Program shard_reductions(Program program, const std::map<int64_t, RankInGroup>& 
   return program;
 }
 
+const RegisterPass shard_reductions_pass("shard-reductions",
+                                         [](Program p, const PassOptions& options) {
+                                           return shard_reductions(std::move(p), options.sharded);
+                                         });
+
 }  // namespace stepgraph

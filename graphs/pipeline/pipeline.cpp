@@ -1,15 +1,13 @@
 #include "stepgraph/graphs/pipeline/pipeline.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <filesystem>
 #include <fstream>
 
 #include <fmt/format.h>
 
-#include "stepgraph/graphs/fusion/fusion.h"
-#include "stepgraph/graphs/lower/lower.h"
-#include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/program/verifier.h"
 #include "stepgraph/support/environment.h"
@@ -19,57 +17,49 @@
 namespace stepgraph {
 namespace {
 
+// clang-format off
+constexpr std::array first_passes{
+    "common-calls",
+    "dead-code",
+    "shard-reductions",
+    "fold-clipping",
+    "cover-reductions",
+    "buckets",
+    "defer-updates",
+};
+// These come last, so that all ranks order their collectives alike, whatever their shapes.
+constexpr std::array fusing_passes{
+    "split-convolutions",
+    "channels-last",
+    "matmuls",
+    "loops",
+    "pad-matmuls",
+    "elide-copies",
+    "recompute",
+    "gradient-casts",
+    "weight-casts",
+    "fuse",
+    "table-updates",
+    "products",
+    "chains",
+    "in-place",
+    "batch",
+    "early-updates",
+    "fold-updates",
+    "group-products",
+};
+// clang-format on
+
 std::vector<Pass> chosen_passes(const PassOptions& options) {
-  const auto scoped = [&](Program (*pass)(Program, bool)) {
-    return [&options, pass](Program p) { return pass(std::move(p), options.keep_scopes); };
+  std::vector<Pass> passes;
+  const auto add = [&](const char* name) {
+    passes.push_back({name, [&options, run = registered_passes().at(name)](Program program) {
+                        return run(std::move(program), options);
+                      }});
   };
-  // Each joins the work of several layers.
-  const auto targeted = [&](Program (*pass)(Program, const Target&)) {
-    return [&options, pass](Program p) {
-      return options.keep_scopes ? p : pass(std::move(p), options.target);
-    };
-  };
-  std::vector<Pass> passes{
-      {"common-calls", merge_common_calls},
-      {"dead-code", remove_dead_code},
-      {"shard-reductions",
-       [&](Program p) { return shard_reductions(std::move(p), options.sharded); }},
-      {"fold-clipping", fold_clipping},
-      {"cover-reductions",
-       [&](Program p) { return cover_reductions(std::move(p), options.bucket_bytes); }},
-      {"buckets", [&](Program p) { return form_buckets(std::move(p), options.bucket_bytes); }},
-      {"defer-updates", defer_updates},
-  };
-  // These come last, so that all ranks order their collectives alike, whatever their shapes.
-  const std::vector<Pass> fusing{
-      {"split-convolutions", split_convolutions},
-      {"channels-last",
-       [&](Program p) {
-         return put_channels_last(std::move(p), std::ranges::count(options.disabled, "loops") == 0);
-       }},
-      {"matmuls", scoped(form_matmuls)},
-      {"loops", [&](Program p) { return lower_to_loops(std::move(p), options.target); }},
-      {"pad-matmuls", pad_matmuls},
-      {"elide-copies", elide_copies},
-      {"recompute", scoped(recompute_values)},
-      {"gradient-casts", fold_gradient_casts},
-      {"weight-casts",
-       [&](Program p) { return options.exclusive_weights ? keep_weight_casts(std::move(p)) : p; }},
-      {"fuse", scoped(fuse_loops)},
-      {"table-updates",
-       [&](Program p) { return options.keep_scopes ? p : split_table_updates(std::move(p)); }},
-      {"products",
-       [&](Program p) { return form_matmuls(std::move(p), options.target, options.keep_scopes); }},
-      {"chains", targeted(form_chains)},
-      {"in-place", write_in_place},
-      {"batch", scoped(batch_loops)},
-      {"early-updates", update_early},
-      {"fold-updates", targeted(fold_updates)},
-      {"group-products", targeted(group_matmuls)},
-  };
-  for (const std::vector<Pass>* more : {&options.extra, &fusing}) {
-    passes.insert(passes.end(), more->begin(), more->end());
-  }
+  std::ranges::for_each(first_passes, add);
+  passes.insert(passes.end(), options.extra.begin(), options.extra.end());
+  std::ranges::for_each(fusing_passes, add);
   std::vector<std::string> names;
   names.reserve(passes.size());
   for (const Pass& pass : passes) names.push_back(pass.name);

@@ -1,0 +1,50 @@
+// A pass is a function from Program to Program that keeps what the step gives. Any of them may be
+// left out, so none may count on another having run. Each registers itself in its own file, and has
+// a line in graphs/pipeline/pipeline.cpp.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stepgraph/graphs/program/program.h"
+#include "stepgraph/graphs/program/target.h"
+
+namespace stepgraph {
+
+struct RankInGroup {
+  int rank = 0;
+  int ranks = 1;
+};
+
+struct Pass {
+  std::string name;
+  std::function<Program(Program)> run;
+};
+
+struct PassOptions {
+  int64_t bucket_bytes = int64_t{25} << 20;
+  std::vector<std::string> disabled;  ///< names of passes to leave out
+  std::vector<Pass> extra;            ///< run before fusion, where they see ATen calls
+  /// The communicators that optimizers are sharded over, by id. The compiler fills it in.
+  std::map<int64_t, RankInGroup> sharded;
+  /// Fuses nothing across scopes, which a custom topology names. The compiler fills it in.
+  bool keep_scopes = false;
+  /// As in CompileOptions. The compiler fills it in.
+  bool exclusive_weights = false;
+  /// On a GPU the compiler fills it in, unless it has a timer.
+  Target target;
+};
+
+using PassFunction = std::function<Program(Program, const PassOptions&)>;
+
+/// By name. The passes fill it as the library loads.
+std::map<std::string, PassFunction, std::less<>>& registered_passes();
+
+struct RegisterPass {
+  RegisterPass(std::string name, PassFunction run);
+  RegisterPass(std::string name, Program (*run)(Program));
+};
+
+}  // namespace stepgraph
