@@ -17,24 +17,41 @@ KernelSource named(const std::string& name) {
   return {"#include \"optimizer.cuh\"", "stepgraph::device::" + name};
 }
 
+KernelSource with_rule(const RuleSource& rule, const std::string& name) {
+  KernelSource source = named(name);
+  source.text += fmt::format(R"(
+using namespace stepgraph::device;
+struct Rule {{
+  static constexpr int kept = {};
+  template <typename T>
+  static __device__ void advance(const T* settings, T count, T* c) {{
+{}  }}
+  template <typename T>
+  static __device__ void update(const T* c, T gradient, T* weight, T* moments) {{
+{}  }}
+}};
+)",
+                             rule.kept, rule.advance, rule.update);
+  return source;
+}
+
 std::string_view type_of(Element element) {
   constexpr std::array names{"float", "double", "stepgraph::device::BFloat16",
                              "stepgraph::device::Half"};
   return names.at(static_cast<size_t>(element));
 }
 
-KernelSource advance_kernel(int capacity) {
-  return named(fmt::format("advance<{}>", capacity));
+KernelSource advance_kernel(const RuleSource& rule, int capacity) {
+  return with_rule(rule, fmt::format("advance<Rule, {}>", capacity));
 }
 
-KernelSource update_kernel(Element element, int moments, int capacity) {
-  return named(fmt::format("update<{}, {}, {}>", type_of(element), moments, capacity));
+KernelSource update_kernel(Element element, const RuleSource& rule, int capacity) {
+  return with_rule(rule, fmt::format("update<{}, Rule, {}>", type_of(element), capacity));
 }
 
-KernelSource rows_kernel(int moments, device::RowWork work, int capacity) {
-  return named(fmt::format("update_rows<{}, stepgraph::device::RowWork({}), {}>",
-                           work == device::RowWork::zero_marked ? 0 : moments,
-                           static_cast<int>(work), capacity));
+KernelSource rows_kernel(const RuleSource& rule, device::RowWork work, int capacity) {
+  return with_rule(rule, fmt::format("update_rows<Rule, stepgraph::device::RowWork({}), {}>",
+                                     static_cast<int>(work), capacity));
 }
 
 KernelSource tensor_kernel(std::string_view name, Element element, int capacity) {
@@ -61,23 +78,24 @@ std::vector<Portion<Item>> spread(const std::vector<Item>& items) {
 
 }  // namespace
 
-void launch_advance(const std::vector<device::AdvanceItem>& items, int moments, const float* skip,
-                    cudaStream_t stream) {
+void launch_advance(const std::vector<device::AdvanceItem>& items, const RuleSource& rule,
+                    const float* skip, cudaStream_t stream) {
   std::vector<Portion<device::AdvanceItem>> shares;
   shares.reserve(items.size());
   for (const auto& item : items) shares.push_back({item});
-  launch_table(advance_kernel, shares, stream, moments, skip);
+  launch_table([&](int capacity) { return advance_kernel(rule, capacity); }, shares, stream, skip);
 }
 
-void launch_update(const std::vector<device::UpdateItem>& items, Element element, int moments,
-                   const double* factor, const device::Gates* gates, cudaStream_t stream) {
-  launch_table([&](int capacity) { return update_kernel(element, moments, capacity); },
-               spread(items), stream, factor, gates);
+void launch_update(const std::vector<device::UpdateItem>& items, Element element,
+                   const RuleSource& rule, const double* factor, const device::Gates* gates,
+                   cudaStream_t stream) {
+  launch_table([&](int capacity) { return update_kernel(element, rule, capacity); }, spread(items),
+               stream, factor, gates);
 }
 
 // Few rows are marked. Blocks that work in the background end soon, so that others get their room.
-void launch_update_rows(std::vector<device::RowsItem> items, int moments, device::RowWork work,
-                        cudaStream_t stream) {
+void launch_update_rows(std::vector<device::RowsItem> items, const RuleSource& rule,
+                        device::RowWork work, cudaStream_t stream) {
   const int64_t elements = (work == device::RowWork::update_unmarked ? 2 : 8) * block_elements;
   std::vector<Portion<device::RowsItem>> shares;
   shares.reserve(items.size());
@@ -87,7 +105,7 @@ void launch_update_rows(std::vector<device::RowsItem> items, int moments, device
     shares.push_back(
         {item, static_cast<int>(ceil_div(item.count / item.columns, item.block_rows))});
   }
-  launch_table([&](int capacity) { return rows_kernel(moments, work, capacity); }, shares, stream);
+  launch_table([&](int capacity) { return rows_kernel(rule, work, capacity); }, shares, stream);
 }
 
 int partial_sums(int64_t count) {
@@ -115,18 +133,15 @@ void launch_scale(const std::vector<device::TensorItem>& items, Element element,
                spread(items), stream, factor);
 }
 
-std::vector<KernelSource> optimizer_kernels(int capacity) {
-  std::vector<KernelSource> kernels{advance_kernel(capacity), named("finish_norm"),
-                                    rows_kernel(0, device::RowWork::zero_marked, capacity)};
+std::vector<KernelSource> optimizer_kernels(const RuleSource& rule, int capacity) {
+  std::vector<KernelSource> kernels{advance_kernel(rule, capacity), named("finish_norm"),
+                                    rows_kernel({}, device::RowWork::zero_marked, capacity),
+                                    rows_kernel(rule, device::RowWork::update_unmarked, capacity),
+                                    rows_kernel(rule, device::RowWork::update_marked, capacity)};
   for (const Element element : {Element::f32, Element::f64, Element::bf16, Element::f16}) {
     kernels.push_back(tensor_kernel("sum_squares", element, capacity));
     kernels.push_back(tensor_kernel("scale", element, capacity));
-    for (int moments = device::plain_sgd; moments <= device::amsgrad; ++moments) {
-      kernels.push_back(update_kernel(element, moments, capacity));
-      if (element != Element::f32) continue;
-      kernels.push_back(rows_kernel(moments, device::RowWork::update_unmarked, capacity));
-      kernels.push_back(rows_kernel(moments, device::RowWork::update_marked, capacity));
-    }
+    kernels.push_back(update_kernel(element, rule, capacity));
   }
   return kernels;
 }

@@ -17,7 +17,7 @@ ORDER = {
         *("program", "tensors", "record", "loops", "passes", "lower", "plan", "fusion"),
         *("matmuls", "pipeline", "ops", "run"),
     ],
-    "executor": ["common", "outside", "optim", "compiler", ""],
+    "executor": ["common", "outside", "optim", "optim/kinds", "compiler", ""],
     "trainer": [
         *("stepfile/syntax", "stepfile", "formats", "data", "data/csv", "data/sources", "layers"),
         *("layers/kinds", "checkpoint", "report", "job", "cli/common", "cli/train", "cli"),

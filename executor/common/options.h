@@ -26,7 +26,7 @@ class AdoptedOptimizer;
 using StepFunction = std::function<std::vector<at::Tensor>(const Inputs&)>;
 
 struct CompileOptions {
-  /// The SGD, Adam and AdamW optimizers that the step passes to `update`. They must outlive the
+  /// The optimizers that the step passes to `update`. They must outlive the
   /// executor.
   std::vector<torch::optim::Optimizer*> optimizers;
   /// Where the step runs. Without it: where the example is, or else the optimizers' parameters.

@@ -24,8 +24,6 @@
 namespace stepgraph {
 namespace {
 
-constexpr int64_t setting_count = sizeof(device::Settings) / sizeof(double);
-
 // Copies from the host without waiting for the GPU.
 void upload(const at::Tensor& to, const void* from) {
   const at::Tensor staged =
@@ -81,7 +79,10 @@ AdoptedOptimizer::AdoptedOptimizer(std::unique_ptr<StockOptimizer> stock)
     : stock_(std::move(stock)) {
   std::unordered_set<const c10::TensorImpl*> seen;
   for (size_t group = 0; group < stock_->groups(); ++group) {
-    rules_.push_back(stock_->moments(group));
+    Rule& rule = rules_.emplace_back(Rule{stock_->kind().kept(stock_->settings(group))});
+    for (size_t m = 0; m < device::most_moments; ++m) {
+      if ((rule.kept >> m) % 2 != 0) rule.places.push_back(m);
+    }
     for (const at::Tensor& tensor : stock_->parameters(group)) {
       listed_.push_back(tensor.unsafeGetTensorImpl());
       if (seen.insert(listed_.back()).second)
@@ -100,8 +101,8 @@ AdoptedOptimizer::AdoptedOptimizer(std::unique_ptr<StockOptimizer> stock)
         format_shape(parameter.tensor.sizes()), device.str()));
   }
   settings_.resize(rules_.size());
-  device_settings_ =
-      at::zeros({std::ssize(rules_), setting_count}, at::dtype(at::kDouble).device(device));
+  device_settings_ = at::zeros({std::ssize(rules_), device::Settings::count},
+                               at::dtype(at::kDouble).device(device));
   counts_ = at::zeros({std::ssize(parameters_)}, at::dtype(at::kLong).device(device));
   skipped_ = at::zeros({}, counts_.options());
 }
@@ -111,6 +112,20 @@ std::vector<at::Tensor> AdoptedOptimizer::parameters() const {
   tensors.reserve(parameters_.size());
   for (const Parameter& parameter : parameters_) tensors.push_back(parameter.tensor);
   return tensors;
+}
+
+std::vector<std::string> AdoptedOptimizer::moment_names(size_t index) const {
+  std::vector<std::string> names;
+  for (const size_t place : rules_[parameters_[index].group].places)
+    names.push_back(stock_->kind().moments[place].name);
+  return names;
+}
+
+StockOptimizer::Moments AdoptedOptimizer::placed(int64_t group,
+                                                 std::span<const at::Tensor> moments) const {
+  StockOptimizer::Moments all{};
+  for (size_t m = 0; m < moments.size(); ++m) all[rules_[group].places[m]] = &moments[m];
+  return all;
 }
 
 void AdoptedOptimizer::shard(std::shared_ptr<Communicator> communicator) {
@@ -135,7 +150,7 @@ void AdoptedOptimizer::gather_state() {
     if (parameter.moments.empty() || parameter.count == 0) continue;
     std::vector<at::Tensor> whole = parameter.handles;
     for (at::Tensor& moment : whole) moment = shards_.whole_moment(moment, parameter.tensor);
-    stock_->set_state(parameter.tensor, parameter.count, whole);
+    stock_->set_state(parameter.tensor, parameter.count, placed(parameter.group, whole));
   }
 }
 
@@ -159,7 +174,8 @@ void AdoptedOptimizer::restore(size_t index, const Saved& saved) {
 
 void AdoptedOptimizer::set_count(Parameter& parameter, int64_t count) {
   parameter.count = count;
-  if (!parameter.moments.empty()) stock_->set_state(parameter.tensor, count, parameter.handles);
+  if (!parameter.moments.empty())
+    stock_->set_state(parameter.tensor, count, placed(parameter.group, parameter.handles));
 }
 
 void AdoptedOptimizer::settle_counts() {
@@ -177,7 +193,7 @@ void AdoptedOptimizer::allocate() {
     if (!parameter.moments.empty() || !(tensor.requires_grad() || tensor.grad().defined()))
       continue;
     const std::optional<StockOptimizer::State> state = stock_->state(tensor);
-    for (int m = 0; m < rules_[parameter.group]; ++m) {
+    for (const size_t m : rules_[parameter.group].places) {
       const at::Tensor* stored = state ? state->moments[m] : nullptr;
       const bool serves = !shards_.split(tensor) && can_serve_as_moment(stored, tensor);
       parameter.handles.push_back(serves ? *stored : shards_.zero_moment(tensor));
@@ -197,13 +213,15 @@ void AdoptedOptimizer::check_parameters() const {
     for (const at::Tensor& tensor : stock_->parameters(group)) {
       same = same && is_next(tensor.unsafeGetTensorImpl());
     }
-    // Momentum may fall to 0 and keep its moment.
-    const device::Moments rule = stock_->moments(group);
-    same = same && is_next(nullptr) && (rule == rules_[group] || rule == device::plain_sgd);
+    const OptimizerKind& kind = stock_->kind();
+    unsigned needed = kind.kept(stock_->settings(group));
+    for (const size_t m : rules_[group].places) needed |= kind.moments[m].may_idle ? 1U << m : 0;
+    same = same && is_next(nullptr) && needed == rules_[group].kept;
   }
   if (!same) {
     throw Error(
-        "Since it was compiled, the optimizer has gained or lost parameters, or momentum or "
+        "Since it was compiled, the optimizer has gained or lost parameters, or a setting such as "
+        "momentum or "
         "amsgrad was switched. Destroy its executors, and compile again.");
   }
 }
@@ -215,7 +233,7 @@ bool AdoptedOptimizer::pull_state(size_t index) {
   bool replaced = false;
   bool moved = false;
   for (size_t m = 0; m < parameter.moments.size(); ++m) {
-    const at::Tensor* stored = state ? state->moments[m] : nullptr;
+    const at::Tensor* stored = state ? state->moments[rules_[parameter.group].places[m]] : nullptr;
     const at::Tensor& moment = parameter.moments[m];
     at::Tensor& handle = parameter.handles[m];
     if (stored != nullptr && is_handle(*stored, handle, moment)) continue;
@@ -239,7 +257,9 @@ bool AdoptedOptimizer::pull_state(size_t index) {
     }
   }
   parameter.count = state ? state->count.value_or(std::max<int64_t>(parameter.count, 1)) : 0;
-  if (replaced) stock_->set_state(parameter.tensor, parameter.count, parameter.handles);
+  if (replaced)
+    stock_->set_state(parameter.tensor, parameter.count,
+                      placed(parameter.group, parameter.handles));
   return moved;
 }
 
@@ -282,17 +302,17 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
     skipped_.add_(skip->ne(0));
     may_skip_ = !stock_->follows_counts();
   }
-  std::map<std::pair<at::ScalarType, device::Moments>, Batch> batches;
+  std::map<std::pair<at::ScalarType, unsigned>, Batch> batches;
   std::vector<int> updated;
   std::vector<at::Tensor> weights;
   for (int i = 0; i < std::ssize(parameters_); ++i) {
     const auto& [tensor, group, count, moments, handles] = parameters_[i];
     if (!tensor.grad().defined()) continue;
-    if (std::ssize(moments) != rules_[group]) {
+    if (moments.size() != rules_[group].places.size()) {
       throw CompileError(
           "The step gives a frozen parameter a gradient. Unfreeze it before compiling.");
     }
-    Batch& batch = batches[{tensor.scalar_type(), rules_[group]}];
+    Batch& batch = batches[{tensor.scalar_type(), rules_[group].kept}];
     batch.indices.push_back(i);
     batch.groups.push_back(group);
     batch.add(&Batch::Operands::parameters, shards_.pieces(tensor));
@@ -312,11 +332,12 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
       if (!skip || !skip->is_nonzero()) update_by_stock(batch);
       continue;
     }
-    const at::Tensor coefficients = operators::advance(counts_, device_settings_, batch.indices,
-                                                       batch.groups, kind.second, skip);
+    const std::string rule = stock_->kind().rule_name(kind.second);
+    const at::Tensor coefficients =
+        operators::advance(counts_, device_settings_, batch.indices, batch.groups, rule, skip);
     for (const auto& [parameters, gradients, moments] : batch.pieces) {
       if (std::ranges::none_of(parameters, &at::Tensor::numel)) continue;
-      operators::update(parameters, gradients, moments, coefficients, std::nullopt, gates);
+      operators::update(parameters, gradients, moments, coefficients, std::nullopt, gates, rule);
     }
   }
   stock_->counts_changed(counts_, skip.has_value());
@@ -339,7 +360,7 @@ void AdoptedOptimizer::update_by_stock(const Batch& batch) const {
       const at::Tensor weight = widened(weights[i]);
       weight.mutable_grad() = widened(gradients[i]).clone();
       stock_->step(batch.groups[i], weight, counts.const_data_ptr<int64_t>()[batch.indices[i]],
-                   state);
+                   placed(batch.groups[i], state));
       weights[i].variable_data().copy_(weight);
       for (size_t m = 0; m < each; ++m) own[m].copy_(state[m]);
     }
@@ -368,7 +389,7 @@ bool AdoptedOptimizer::roll_back() {
   bool changed = false;
   for (size_t group = 0; group < settings_.size(); ++group) {
     changed = changed || stock_->settings(group) != settings_[group];
-    stock_->set_rate(group, settings_[group].rate);
+    stock_->set_rate(group, settings_[group].at[device::Settings::rate]);
   }
   return changed;
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -25,7 +26,7 @@ class AdoptedOptimizer {
   explicit AdoptedOptimizer(std::unique_ptr<StockOptimizer> stock);
 
   c10::Device device() const { return counts_.device(); }
-  std::string name() const { return stock_->name(); }
+  std::string name() const { return stock_->kind().name; }
   /// How many updates `found_inf` has called off, on the device.
   const at::Tensor& skipped() const { return skipped_; }
   /// Each once, even if the optimizer lists a tied weight twice.
@@ -43,7 +44,8 @@ class AdoptedOptimizer {
     at::Tensor count;
     std::vector<at::Tensor> moments;  ///< in the parameter's shape
   };
-  size_t moment_count(size_t index) const { return rules_[parameters_[index].group]; }
+  /// PyTorch's.
+  std::vector<std::string> moment_names(size_t index) const;
   /// Perhaps the live tensors. Call `pull` first. All ranks call it together.
   Saved saved(size_t index) const;
   /// Call `pull` afterwards.
@@ -84,8 +86,13 @@ class AdoptedOptimizer {
     std::vector<at::Tensor> moments;
     std::vector<at::Tensor> handles;  // on those, for the stock side
   };
+  struct Rule {
+    unsigned kept = 0;
+    std::vector<size_t> places;  // of those moments, among the kind's
+  };
   struct Batch;
 
+  StockOptimizer::Moments placed(int64_t group, std::span<const at::Tensor> moments) const;
   void check_parameters() const;
   bool pull_state(size_t index);
   void update_by_stock(const Batch& batch) const;
@@ -95,7 +102,7 @@ class AdoptedOptimizer {
   Shards shards_;
   std::vector<const c10::TensorImpl*> listed_;  // the groups' parameters, each group ended by null
   std::vector<Parameter> parameters_;
-  std::vector<device::Moments> rules_;  // by group
+  std::vector<Rule> rules_;  // by group
   std::vector<device::Settings> settings_;
   at::Tensor device_settings_;
   at::Tensor counts_;

@@ -4,21 +4,18 @@
 #include <map>
 
 #include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>
 #include <torch/library.h>
 
-#include "stepgraph/kernels/optimizer.h"
+#include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph::operators {
 namespace {
 
 using device::Coefficients;
-
-constexpr int64_t coefficient_count = sizeof(Coefficients<double>) / sizeof(double);
 
 Element element_of(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {
@@ -47,10 +44,11 @@ device::Narrow narrowness(const at::Tensor& tensor, const at::Tensor& parameter)
 }
 
 at::Tensor run_advance(const at::Tensor& counts, const at::Tensor& settings,
-                       at::IntArrayRef parameters, at::IntArrayRef groups, int64_t moments,
+                       at::IntArrayRef parameters, at::IntArrayRef groups, std::string_view rule,
                        const std::optional<at::Tensor>& skip) {
   const c10::DeviceGuard guard(counts.device());
-  at::Tensor result = at::empty({std::ssize(parameters), coefficient_count}, settings.options());
+  at::Tensor result =
+      at::empty({std::ssize(parameters), Coefficients<double>::count}, settings.options());
   std::vector<device::AdvanceItem> items;
   items.reserve(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -59,76 +57,83 @@ at::Tensor run_advance(const at::Tensor& counts, const at::Tensor& settings,
                      static_cast<Coefficients<double>*>(result.data_ptr()) + i});
   }
   const float* skips = skip && skip->defined() ? skip->const_data_ptr<float>() : nullptr;
+  const UpdateRule& formula = UpdateRule::named(rule);
   if (counts.is_cuda()) {
-    launch_advance(items, static_cast<int>(moments), skips, stream_of(counts));
+    launch_advance(items, formula.cuda(), skips, stream_of(counts));
     return result;
   }
-  for (const device::AdvanceItem& item : items)
-    advance_item(item, static_cast<int>(moments), skips);
+  if (skips != nullptr && *skips != 0) return result.zero_();
+  for (const device::AdvanceItem& item : items) {
+    formula.advance(std::data(item.settings->at), static_cast<double>(++*item.count),
+                    std::data(item.coefficients->at));
+  }
   return result;
 }
 
-template <typename T, int moments>
-void update_on_cpu(const device::UpdateItem& item, double factor) {
-  using Real = at::opmath_type<T>;
-  const Coefficients<Real> coefficients = item.coefficients->as<Real>();
-  if (coefficients.sign == 0) return;
-  at::parallel_for(0, item.count, at::internal::GRAIN_SIZE, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      T& stored = static_cast<T*>(item.weights)[i];
-      Real weight = stored;
-      std::array<Real, 3> moment{};
-      for (int m = 0; m < moments; ++m) moment[m] = static_cast<T*>(item.moments[m])[i];
-      const T clipped = static_cast<Real>(factor) * static_cast<const T*>(item.gradients)[i];
-      device::update_element<moments, Real>(coefficients, clipped, weight, moment.data());
-      stored = weight;
-      for (int m = 0; m < moments; ++m) static_cast<T*>(item.moments[m])[i] = moment[m];
-    }
+// `state` is the weights and then their moments. Those of 16 bits are updated in float32.
+template <typename Real>
+void update_on_cpu(const UpdateRule& rule, const Coefficients<double>& given,
+                   const at::Tensor& gradient, const std::vector<at::Tensor>& state) {
+  const Coefficients<Real> c = given.as<Real>();
+  if (c.at[Coefficients<Real>::sign] == 0) return;
+  const auto widened = [](const at::Tensor& tensor) {
+    return tensor.to(c10::CppTypeToScalarType<Real>());
+  };
+  const at::Tensor gradients = widened(gradient);
+  std::vector<at::Tensor> wide(state.size());
+  std::ranges::transform(state, wide.begin(), widened);
+  at::parallel_for(0, gradients.numel(), at::internal::GRAIN_SIZE, [&](int64_t begin, int64_t end) {
+    std::array<Real*, 1 + device::most_moments> starts{};
+    for (size_t i = 0; i < wide.size(); ++i) starts.at(i) = wide[i].data_ptr<Real>() + begin;
+    rule.update(std::data(c.at), gradients.const_data_ptr<Real>() + begin, starts[0], &starts[1],
+                end - begin);
   });
+  for (size_t i = 0; i < state.size(); ++i) {
+    if (!wide[i].is_same(state[i])) state[i].copy_(wide[i]);
+  }
 }
 
 // Passes set `rows`, each parameter's row of coefficients, and `copies`, which get the new weights.
 // They may also give a float32 parameter a gradient of 16 bits.
 void run_update(at::TensorList parameters, at::TensorList gradients, at::TensorList moments,
                 const at::Tensor& coefficients, const std::optional<at::Tensor>& factor,
-                const std::optional<at::Tensor>& gates, at::IntArrayRef rows,
-                at::TensorList copies) {
+                const std::optional<at::Tensor>& gates, at::IntArrayRef rows, at::TensorList copies,
+                std::string_view rule) {
   const c10::DeviceGuard guard(coefficients.device());
+  const UpdateRule& formula = UpdateRule::named(rule);
   const size_t each = moments.size() / parameters.size();
   const Element element = element_of(parameters[0]);
   const double* by = factor && factor->defined() ? factor->const_data_ptr<double>() : nullptr;
   const auto* table = static_cast<const Coefficients<double>*>(coefficients.data_ptr());
   std::vector<device::UpdateItem> items;
-  std::vector<at::Tensor> taken(gradients.begin(), gradients.end());
   for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!coefficients.is_cuda()) taken[i] = taken[i].to(parameters[i].dtype());
     const at::Tensor copy = copies.empty() ? at::Tensor() : copies[i];
+    const Coefficients<double>* own = table + (rows.empty() ? i : rows[i]);
+    // On the CPU a collective that fails throws, so no update follows it and needs the gates.
+    if (!coefficients.is_cuda()) {
+      std::vector<at::Tensor> state{parameters[i]};
+      state.insert(state.end(), moments.begin() + i * each, moments.begin() + (i + 1) * each);
+      const at::Tensor gradient = gradients[i].to(parameters[i].dtype());
+      (element == Element::f64
+           ? update_on_cpu<double>
+           : update_on_cpu<float>)(formula, *own, by != nullptr ? gradient * *by : gradient, state);
+      if (copy.defined()) copy.copy_(parameters[i]);
+      continue;
+    }
     device::UpdateItem& item = items.emplace_back(
         device::UpdateItem{.weights = parameters[i].data_ptr(),
-                           .gradients = taken[i].const_data_ptr(),
+                           .gradients = gradients[i].const_data_ptr(),
                            .count = parameters[i].numel(),
-                           .coefficients = table + (rows.empty() ? i : rows[i]),
+                           .coefficients = own,
                            .copy = copy.defined() ? copy.data_ptr() : nullptr,
-                           .narrow_gradients = narrowness(taken[i], parameters[i]),
+                           .narrow_gradients = narrowness(gradients[i], parameters[i]),
                            .narrow_copy = narrowness(copy, parameters[i])});
     for (size_t m = 0; m < each; ++m) item.moments[m] = moments[i * each + m].data_ptr();
   }
-  if (coefficients.is_cuda()) {
-    // On the CPU a collective that fails throws, so no update follows it.
-    const void* guard_counts = gates && gates->defined() ? gates->const_data_ptr() : nullptr;
-    launch_update(items, element, static_cast<int>(each), by,
-                  static_cast<const device::Gates*>(guard_counts), stream_of(coefficients));
-    return;
-  }
-  AT_DISPATCH_FLOATING_TYPES_AND2(
-      at::kBFloat16, at::kHalf, parameters[0].scalar_type(), "update", [&] {
-        constexpr std::array rules{update_on_cpu<scalar_t, 0>, update_on_cpu<scalar_t, 1>,
-                                   update_on_cpu<scalar_t, 2>, update_on_cpu<scalar_t, 3>};
-        for (const device::UpdateItem& item : items) rules.at(each)(item, by != nullptr ? *by : 1);
-      });
-  for (size_t i = 0; i < copies.size(); ++i) {
-    if (copies[i].defined()) copies[i].copy_(parameters[i]);
-  }
+  if (items.empty()) return;
+  const void* guard_counts = gates && gates->defined() ? gates->const_data_ptr() : nullptr;
+  launch_update(items, element, formula.cuda(), by, static_cast<const device::Gates*>(guard_counts),
+                stream_of(coefficients));
 }
 
 // Sums of squares, in float64, that add up to that of all `tensors`.
@@ -203,12 +208,13 @@ TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
     library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kernel));
   };
   define(
-      "advance_(Tensor(a!) counts, Tensor settings, int[] parameters, int[] groups, int moments, "
+      "advance_(Tensor(a!) counts, Tensor settings, int[] parameters, int[] groups, str rule, "
       "Tensor? skip) -> Tensor",
       &run_advance);
   define(
       "update_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] moments, "
-      "Tensor coefficients, Tensor? factor, Tensor? gates, int[] rows, Tensor(c!)[] copies) -> ()",
+      "Tensor coefficients, Tensor? factor, Tensor? gates, int[] rows, Tensor(c!)[] copies, "
+      "str rule) -> ()",
       &run_update);
   define("clip_factor(Tensor[] gradients, Tensor limit) -> (Tensor, Tensor)", &run_clip_factor);
   define("sum_squares(Tensor[] tensors) -> Tensor", &run_sum_squares);
@@ -216,16 +222,17 @@ TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
 }
 
 at::Tensor advance(const at::Tensor& counts, const at::Tensor& settings, at::IntArrayRef parameters,
-                   at::IntArrayRef groups, int64_t moments, const std::optional<at::Tensor>& skip) {
+                   at::IntArrayRef groups, std::string_view rule,
+                   const std::optional<at::Tensor>& skip) {
   static const auto op = find<decltype(advance)>("stepgraph::advance_");
-  return op.call(counts, settings, parameters, groups, moments, skip);
+  return op.call(counts, settings, parameters, groups, rule, skip);
 }
 
 void update(at::TensorList parameters, at::TensorList gradients, at::TensorList moments,
             const at::Tensor& coefficients, const std::optional<at::Tensor>& factor,
-            const std::optional<at::Tensor>& gates) {
+            const std::optional<at::Tensor>& gates, std::string_view rule) {
   static const auto op = find<decltype(run_update)>("stepgraph::update_");
-  op.call(parameters, gradients, moments, coefficients, factor, gates, {}, {});
+  op.call(parameters, gradients, moments, coefficients, factor, gates, {}, {}, rule);
 }
 
 std::tuple<at::Tensor, at::Tensor> clip_factor(at::TensorList gradients, const at::Tensor& limit) {

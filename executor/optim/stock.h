@@ -4,26 +4,23 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <span>
-#include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
-#include "stepgraph/kernels/device/update_rules.cuh"
-
-namespace torch::optim {
-class Optimizer;
-}
+#include "stepgraph/executor/optim/kind.h"
 
 namespace stepgraph {
 
-/// Reads and writes the settings and the state of somebody else's SGD, Adam or AdamW.
+/// Reads and writes the settings and the state of one of torch's optimizers, in C++ or in Python.
 class StockOptimizer {
  public:
+  /// In the order of the kind's moments. Those that are not kept are null or undefined.
+  using Moments = std::array<const at::Tensor*, device::most_moments>;
+
   struct State {
     std::optional<int64_t> count;  ///< SGD keeps none
-    std::array<const at::Tensor*, 3> moments{};
+    Moments moments{};
   };
 
   virtual ~StockOptimizer() = default;
@@ -37,24 +34,21 @@ class StockOptimizer {
   /// Whether it takes its counts from the device then, and needs no other word of skipped updates.
   virtual bool follows_counts() const { return true; }
 
-  /// For messages: `AdamW`.
-  virtual std::string name() const = 0;
+  virtual const OptimizerKind& kind() const = 0;
   virtual size_t groups() const = 0;
   virtual const std::vector<at::Tensor>& parameters(size_t group) const = 0;
   virtual device::Settings settings(size_t group) const = 0;
-  virtual device::Moments moments(size_t group) const = 0;
   virtual void set_rate(size_t group, double rate) = 0;
 
   /// Nothing for a parameter that has had no update.
   virtual std::optional<State> state(const at::Tensor& parameter) const = 0;
   /// A count of 0 removes the state.
-  virtual void set_state(const at::Tensor& parameter, int64_t count,
-                         std::span<const at::Tensor> moments) = 0;
+  virtual void set_state(const at::Tensor& parameter, int64_t count, const Moments& moments) = 0;
 
   /// Steps a new optimizer of its class, with this group's settings, on one weight that has its
-  /// `.grad` and has had `count` updates. `moments` go in, and come out as it leaves them.
+  /// `.grad` and has had `count` updates. It changes `moments` in place.
   virtual void step(size_t group, const at::Tensor& weight, int64_t count,
-                    std::vector<at::Tensor>& moments) const = 0;
+                    const Moments& moments) const = 0;
 };
 
 /// Throws InputError, with its name, for any other kind of optimizer.

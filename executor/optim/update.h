@@ -21,8 +21,8 @@ struct UpdateOptions {
 
 // Each of these works eagerly and in a compiled step, and none waits for the GPU.
 
-/// What `optimizer.step()` does, with stepgraph's kernels, for SGD, Adam and AdamW. The state is
-/// the optimizer's own, so its `step()`, `torch::save` and `torch::load` go on working.
+/// What `optimizer.step()` does, with stepgraph's kernels, for the optimizers in kinds/. The state
+/// is the optimizer's own, so its `step()`, `torch::save` and `torch::load` go on working.
 void update(torch::optim::Optimizer& optimizer);
 /// The same for another language's optimizer.
 void update(const std::shared_ptr<AdoptedOptimizer>& optimizer, const UpdateOptions& options = {});

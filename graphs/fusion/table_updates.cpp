@@ -176,7 +176,7 @@ class Splitter {
     marked.op = UpdateRows::op;
     marked.arguments = {part[Update::parameters],   part[Update::gradients], part[Update::moments],
                         part[Update::coefficients], part[Update::rows],      {marks},
-                        {looked_up / all}};
+                        part[Update::rule],         {looked_up / all}};
     Node unmarked = marked;
     unmarked.arguments[UpdateRows::gradients] = {Argument::List()};
     unmarked.arguments[UpdateRows::share] = {1 - looked_up / all};

@@ -23,6 +23,7 @@ Node part_of(const Node& update, const std::vector<size_t>& chosen) {
   Node part{.op = update.op, .math = update.math, .scope = update.scope, .source = update.source};
   part.arguments.resize(update.arguments.size());
   part.arguments[Update::coefficients] = update.arguments[Update::coefficients];
+  part.arguments[Update::rule] = update.arguments[Update::rule];
   const size_t count = list_at(update, Update::parameters).size();
   for (const size_t place :
        {Update::parameters, Update::gradients, Update::moments, Update::copies}) {

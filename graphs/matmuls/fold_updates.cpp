@@ -1,17 +1,15 @@
 // An update becomes a loop for each parameter, which merges into the loop that makes its gradient.
 // That saves a kernel only if all of them do, so otherwise the update stays as it is.
 #include <algorithm>
-#include <cstddef>
 #include <map>
 
 #include "stepgraph/graphs/fusion/merge.h"
 #include "stepgraph/graphs/fusion/update_parts.h"
-#include "stepgraph/graphs/lower/builder.h"
+#include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/matmuls/tiles.h"
 #include "stepgraph/graphs/program/own_calls.h"
-#include "stepgraph/kernels/device/update_rules.cuh"
 
 namespace stepgraph {
 namespace {
@@ -20,12 +18,11 @@ using namespace matmuls;
 using lower::Value;
 using own_calls::list_at;
 using own_calls::Update;
-using Factors = device::Coefficients<double>;
 
 constexpr size_t most_tiles_timed_with_update = 2;
 constexpr int64_t few_elements = 1 << 14;
 
-// What device::update_element does. All of a parameter's tensors lie in memory as it does.
+// All of a parameter's tensors lie in memory as it does.
 Loop update_loop(const Node& update, size_t i) {
   const auto flat = [&](size_t place, size_t index) {
     View view = *list_at(update, place)[index].get<View>();
@@ -37,47 +34,27 @@ Loop update_loop(const Node& update, size_t i) {
   const size_t moments =
       list_at(update, Update::moments).size() / list_at(update, Update::parameters).size();
   lower::Builder b(weights);
-  const auto factor = [&](size_t offset) {
-    const View own =
-        narrowed(own_calls::view_at(update, Update::coefficients), 0, fusion::row_of(update, i), 1);
-    return b.load(coalesced(narrowed(own, 1, static_cast<int64_t>(offset / sizeof(double)), 1)))
-        .to(DType::f32);
-  };
-  const auto is_set = [](Value value) { return lower::apply(Op::ne, {value, value.like(0)}); };
-  const auto moment = [&](size_t m) { return flat(Update::moments, i * moments + m); };
+  const View row =
+      narrowed(own_calls::view_at(update, Update::coefficients), 0, fusion::row_of(update, i), 1);
+  std::array<Value, device::Coefficients<double>::count> coefficients;
+  for (int64_t place = 0; Value& coefficient : coefficients)
+    coefficient = b.load(coalesced(narrowed(row, 1, place++, 1))).to(DType::f32);
+  Value weight = b.load(weights);
+  const Value gradient = b.load(flat(Update::gradients, i));
+  std::array<Value, device::most_moments> kept;
+  for (size_t m = 0; m < moments; ++m) kept.at(m) = b.load(flat(Update::moments, i * moments + m));
 
-  const Value weight = b.load(weights);
-  const Value l2 = factor(offsetof(Factors, l2));
-  Value gradient = b.load(flat(Update::gradients, i)) * factor(offsetof(Factors, sign));
-  gradient = where(is_set(l2), add_product(gradient, l2, weight), gradient);
-  Value direction = gradient;
-  if (moments >= device::momentum_sgd) {
-    const Value first = add_product(factor(offsetof(Factors, take1)) * gradient,
-                                    factor(offsetof(Factors, keep1)), b.load(moment(0)));
-    b.store(moment(0), first);
-    const Value lookahead = factor(offsetof(Factors, lookahead));
-    direction = moments >= device::adam
-                    ? first
-                    : where(is_set(lookahead), add_product(gradient, lookahead, first), first);
-  }
-  if (moments >= device::adam) {
-    Value second = add_product(factor(offsetof(Factors, take2)) * gradient * gradient,
-                               factor(offsetof(Factors, keep2)), b.load(moment(1)));
-    b.store(moment(1), second);
-    if (moments == device::amsgrad) {
-      second = lower::apply(Op::maximum, {b.load(moment(2)), second});
-      b.store(moment(2), second);
-    }
-    direction =
-        direction / add_product(factor(offsetof(Factors, eps)), lower::apply(Op::sqrt, {second}),
-                                factor(offsetof(Factors, unbias2)));
-  }
-  const Value next = add_product(weight * factor(offsetof(Factors, shrink)),
-                                 -factor(offsetof(Factors, rate)), direction);
-  b.store(weights, next);
+  const formula::Moments<Value> places{kept.data(), &kept[1], &kept[2]};
+  UpdateRule::named(*update.arguments[Update::rule].get<std::string>())
+      .update(coefficients.data(), &gradient, &weight, places.data(), 1);
+
+  for (size_t m = 0; m < moments; ++m) b.store(flat(Update::moments, i * moments + m), kept.at(m));
+  b.store(weights, weight);
   const Argument::List& copies = list_at(update, Update::copies);
-  if (!copies.empty() && copies[i].get<View>() != nullptr) b.store(flat(Update::copies, i), next);
-  return b.loop();
+  if (!copies.empty() && copies[i].get<View>() != nullptr) b.store(flat(Update::copies, i), weight);
+  Loop loop = b.loop();
+  loop.prune();
+  return loop;
 }
 
 // A loop of an update, and the gradient that it takes.

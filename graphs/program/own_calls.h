@@ -32,7 +32,17 @@ struct Scale {
 
 struct Update {
   static constexpr std::string_view op = "stepgraph::update_";
-  enum : uint8_t { parameters, gradients, moments, coefficients, factor, gates, rows, copies };
+  enum : uint8_t {
+    parameters,
+    gradients,
+    moments,
+    coefficients,
+    factor,
+    gates,
+    rows,
+    copies,
+    rule
+  };
 };
 
 /// The update of tables' rows: those with a mark or, given no gradients, the others.
@@ -40,7 +50,7 @@ struct UpdateRows {
   static constexpr std::string_view op = "stepgraph::update_rows_";
   /// (gradients, marks, share): zeroes the rows with a mark.
   static constexpr std::string_view zero_op = "stepgraph::zero_rows_";
-  enum : uint8_t { tables, gradients, moments, coefficients, rows, marks, share };
+  enum : uint8_t { tables, gradients, moments, coefficients, rows, marks, rule, share };
 };
 
 struct Matmul {

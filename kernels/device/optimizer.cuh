@@ -1,19 +1,27 @@
-// The optimizer's kernels: step counts, the update, and clipping by the global norm.
+// The optimizer's kernels: step counts, the update, and clipping by the global norm. A `Rule`
+// is generated from an optimizer's formula.
 #pragma once
 
 #include "elements.cuh"
 #include "gates.cuh"
+#include "loops.cuh"
 #include "overlap.cuh"
 #include "update_rules.cuh"
 
 namespace stepgraph::device {
 
 /// Needs no gradient, so it runs beside backward and keeps `pow` out of the update.
-template <int capacity>
-__global__ void advance(const __grid_constant__ Table<AdvanceItem, capacity> table, int moments,
+template <typename Rule, int capacity>
+__global__ void advance(const __grid_constant__ Table<AdvanceItem, capacity> table,
                         const float* skip) {
   await_earlier_kernels();
-  if (threadIdx.x == 0) advance_item(table.items[blockIdx.x], moments, skip);
+  if (threadIdx.x != 0) return;
+  const AdvanceItem& item = table.items[blockIdx.x];
+  Coefficients<double> coefficients{};
+  if (skip == nullptr || *skip == 0) {
+    Rule::advance(item.settings->at, static_cast<double>(++*item.count), coefficients.at);
+  }
+  *item.coefficients = coefficients;
 }
 
 template <typename To, typename From>
@@ -49,22 +57,23 @@ __device__ void store_weights(const UpdateItem& item, long long index, const Qua
   }
 }
 
-template <typename T, int moments, typename Real>
+template <typename T, typename Rule, typename Real>
 __device__ void update_quad(const Coefficients<Real>& coefficients, Real scale,
-                            const Quad<T>& gradients, Quad<T>& weights, Quad<T> (&stored)[3]) {
+                            const Quad<T>& gradients, Quad<T>& weights,
+                            Quad<T> (&stored)[most_moments]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     Real weight = weights.at[i];
-    Real moment[3];
-    for (int m = 0; m != moments; ++m) moment[m] = stored[m].at[i];
+    Real moment[most_moments];
+    for (int m = 0; m != Rule::kept; ++m) moment[m] = stored[m].at[i];
     const T clipped = scale * gradients.at[i];  // rounded as a clipped gradient is
-    update_element<moments, Real>(coefficients, clipped, weight, moment);
+    Rule::template update<Real>(coefficients.at, clipped, &weight, moment);
     weights.at[i] = weight;
-    for (int m = 0; m != moments; ++m) stored[m].at[i] = moment[m];
+    for (int m = 0; m != Rule::kept; ++m) stored[m].at[i] = moment[m];
   }
 }
 
-template <typename T, int moments, int capacity>
+template <typename T, typename Rule, int capacity>
 __global__ void __launch_bounds__(block_threads)
     update(const __grid_constant__ Table<UpdateItem, capacity> table, const double* factor,
            const Gates* gates) {
@@ -74,23 +83,24 @@ __global__ void __launch_bounds__(block_threads)
   await_earlier_kernels();
   if (gates != nullptr && gates->refused != 0) return;
   const Coefficients<Real> coefficients = item.coefficients->template as<Real>();
-  if (coefficients.sign == 0) return;
+  if (coefficients.at[coefficients.sign] == 0) return;
   const Real scale = factor != nullptr ? static_cast<Real>(*factor) : 1;
 
   for_each_quad(table, which, item.count, [&](long long index) {
     Quad<T> weights = load_quad<T>(item.weights, index, item.count);
-    Quad<T> stored[3];
+    Quad<T> stored[most_moments];
 #pragma unroll
-    for (int m = 0; m != moments; ++m) stored[m] = load_quad<T>(item.moments[m], index, item.count);
-    update_quad<T, moments>(coefficients, scale, load_gradients<T>(item, index), weights, stored);
+    for (int m = 0; m != Rule::kept; ++m)
+      stored[m] = load_quad<T>(item.moments[m], index, item.count);
+    update_quad<T, Rule>(coefficients, scale, load_gradients<T>(item, index), weights, stored);
     store_weights(item, index, weights);
 #pragma unroll
-    for (int m = 0; m != moments; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
+    for (int m = 0; m != Rule::kept; ++m) store_quad(item.moments[m], index, item.count, stored[m]);
   });
 }
 
 /// Its loads and stores leave the cache to the step's other work.
-template <int moments>
+template <typename Rule>
 __device__ void update_streamed(const RowsItem& item, long long index,
                                 const Coefficients<float>& coefficients, bool has_gradient) {
   const auto load = [&](const float* base) {
@@ -103,18 +113,18 @@ __device__ void update_streamed(const RowsItem& item, long long index,
     __stcs(reinterpret_cast<float4*>(base + index),
            {quad.at[0], quad.at[1], quad.at[2], quad.at[3]});
   };
-  Quad<float> weights = load(item.weights), stored[3];
+  Quad<float> weights = load(item.weights), stored[most_moments];
 #pragma unroll
-  for (int m = 0; m != moments; ++m) stored[m] = load(item.moments[m]);
-  update_quad<float, moments>(coefficients, 1.0F,
-                              has_gradient ? load(item.gradients) : Quad<float>{}, weights, stored);
+  for (int m = 0; m != Rule::kept; ++m) stored[m] = load(item.moments[m]);
+  update_quad<float, Rule>(coefficients, 1.0F, has_gradient ? load(item.gradients) : Quad<float>{},
+                           weights, stored);
   store(item.weights, weights);
 #pragma unroll
-  for (int m = 0; m != moments; ++m) store(item.moments[m], stored[m]);
+  for (int m = 0; m != Rule::kept; ++m) store(item.moments[m], stored[m]);
 }
 
 /// A block first lists those of its rows that it has work for, so that all its threads are busy.
-template <int moments, RowWork work, int capacity>
+template <typename Rule, RowWork work, int capacity>
 __global__ void __launch_bounds__(block_threads)
     update_rows(const __grid_constant__ Table<RowsItem, capacity> table) {
   __shared__ int listed, list[block_threads];
@@ -138,7 +148,7 @@ __global__ void __launch_bounds__(block_threads)
     if constexpr (work == RowWork::zero_marked) {
       store_quad(item.gradients, index, item.count, Quad<float>{});
     } else {
-      update_streamed<moments>(item, index, coefficients, work == RowWork::update_marked);
+      update_streamed<Rule>(item, index, coefficients, work == RowWork::update_marked);
     }
   }
 }

@@ -1,21 +1,17 @@
-// The optimizers' arithmetic, and what their kernels take. The CPU runs the same functions.
+// What the optimizers' kernels take. The host and the device both include this file.
 #pragma once
 
 #include "table.cuh"
 
 namespace stepgraph::device {
 
+inline constexpr int most_moments = 3;
+
 /// A parameter group's hyperparameters, as they lie on the device. Switches are 0 or 1.
 struct Settings {
-  double rate;
-  double weight_decay;
-  double decoupled;  // AdamW
-  double beta1;      // SGD's momentum
-  double beta2;
-  double eps;
-  double dampening;
-  double nesterov;
-  double maximize;
+  /// Places in `at`. From `own` on they are each optimizer's.
+  enum : unsigned char { rate, weight_decay, decoupled, maximize, own, count = 9 };
+  double at[count];
 
 #ifndef __CUDACC_RTC__
   bool operator==(const Settings&) const = default;
@@ -25,83 +21,23 @@ struct Settings {
 /// What one update of one parameter multiplies by.
 template <typename T>
 struct Coefficients {
-  T rate;
-  T shrink;  // of the weight
-  T l2;      // the weight's share of the gradient
-  T keep1;
-  T take1;
-  T keep2;
-  T take2;
-  T unbias2;
-  T eps;
-  T lookahead;  // Nesterov's momentum, or 0
-  T sign;       // of the gradient; 0 skips the update
+  enum : unsigned char {
+    sign,    // of the gradient; 0 skips the update
+    shrink,  // of the weight
+    l2,      // the weight's share of the gradient
+    rate,
+    own,
+    count = 11,
+  };
+  T at[count];
 
   template <typename U>
   STEPGRAPH_SHARED Coefficients<U> as() const {
-    return {U(rate),  U(shrink),  U(l2),  U(keep1),     U(take1), U(keep2),
-            U(take2), U(unbias2), U(eps), U(lookahead), U(sign)};
+    Coefficients<U> converted{};
+    for (int i = 0; i < count; ++i) converted.at[i] = static_cast<U>(at[i]);
+    return converted;
   }
 };
-
-/// A rule is known by the moments that it keeps for each parameter.
-enum Moments : int { plain_sgd, momentum_sgd, adam, amsgrad };
-
-/// For the update with this `count`, from 1.
-STEPGRAPH_SHARED Coefficients<double> coefficients_for(const Settings& s, long long count,
-                                                       int moments) {
-  Coefficients<double> c{};
-  c.sign = s.maximize != 0 ? -1 : 1;
-  c.shrink = s.decoupled != 0 ? 1 - s.rate * s.weight_decay : 1;
-  c.l2 = s.decoupled != 0 ? 0 : s.weight_decay;
-  if (moments < adam) {
-    c.rate = s.rate;
-    c.keep1 = count == 1 ? 0 : s.beta1;
-    c.take1 = count == 1 ? 1 : 1 - s.dampening;
-    c.lookahead = s.nesterov * s.beta1;
-    if (s.beta1 == 0) {
-      // Without momentum torch leaves the moment alone, and steps by the gradient. So does a
-      // lookahead that is too small to add anything.
-      c.keep1 = 1;
-      c.take1 = 0;
-      c.lookahead = 2e-38;
-    }
-    return c;
-  }
-  c.rate = s.rate / (1 - pow(s.beta1, static_cast<double>(count)));
-  c.keep1 = s.beta1;
-  c.take1 = 1 - s.beta1;
-  c.keep2 = s.beta2;
-  c.take2 = 1 - s.beta2;
-  c.unbias2 = 1 / sqrt(1 - pow(s.beta2, static_cast<double>(count)));
-  c.eps = s.eps;
-  return c;
-}
-
-STEPGRAPH_SHARED float square_root(float value) {
-  return sqrtf(value);
-}
-STEPGRAPH_SHARED double square_root(double value) {
-  return sqrt(value);
-}
-
-/// Updates one weight and the first `moments` of `moment`.
-template <int moments, typename T>
-STEPGRAPH_SHARED void update_element(const Coefficients<T>& c, T gradient, T& weight, T* moment) {
-  gradient *= c.sign;
-  if (c.l2 != 0) gradient += c.l2 * weight;
-  T direction = gradient;
-  if constexpr (moments >= momentum_sgd) {
-    moment[0] = c.keep1 * moment[0] + c.take1 * gradient;
-    direction = c.lookahead != 0 ? gradient + c.lookahead * moment[0] : moment[0];
-  }
-  if constexpr (moments >= adam) {
-    moment[1] = c.keep2 * moment[1] + c.take2 * gradient * gradient;
-    if constexpr (moments == amsgrad) moment[2] = moment[2] > moment[1] ? moment[2] : moment[1];
-    direction /= square_root(moment[moments - 1]) * c.unbias2 + c.eps;
-  }
-  weight = weight * c.shrink - c.rate * direction;
-}
 
 /// What gradients of this norm are multiplied by. A norm that is no number gives none.
 STEPGRAPH_SHARED double clip_factor_for(double norm, double limit) {
@@ -115,20 +51,13 @@ struct AdvanceItem {
   Coefficients<double>* coefficients;
 };
 
-/// Counts an update, and works out its coefficients, unless `skip` is given and not 0.
-STEPGRAPH_SHARED void advance_item(const AdvanceItem& item, int moments, const float* skip) {
-  *item.coefficients = skip != nullptr && *skip != 0
-                           ? Coefficients<double>{}
-                           : coefficients_for(*item.settings, ++*item.count, moments);
-}
-
 /// Of a float32 weight's gradient, or of its copy.
 enum class Narrow : unsigned char { no, bf16, f16 };
 
 struct UpdateItem {
   void* weights;
   const void* gradients;
-  void* moments[3];
+  void* moments[most_moments];
   long long count;
   const Coefficients<double>* coefficients;
   void* copy;  // gets the new weights, if `narrow_copy` says in what type
@@ -140,7 +69,7 @@ struct UpdateItem {
 struct RowsItem {
   float* weights;
   float* gradients;
-  float* moments[3];
+  float* moments[most_moments];
   long long count;
   const Coefficients<double>* coefficients;
   const float* marks;  // one for each row

@@ -1,4 +1,4 @@
-// torch.optim's SGD, Adam and AdamW, as the compiler adopts them.
+// torch.optim's optimizers, as the compiler adopts them.
 #include <limits>
 #include <unordered_map>
 
@@ -11,6 +11,7 @@
 #include "stepgraph/graphs/record/call.h"
 #include "stepgraph/python/native/binding.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/text.h"
 
 namespace stepgraph::python {
 namespace {
@@ -26,17 +27,8 @@ struct Keys {
   PyObject* lr = interned("lr");
   PyObject* weight_decay = interned("weight_decay");
   PyObject* maximize = interned("maximize");
-  PyObject* momentum = interned("momentum");
-  PyObject* dampening = interned("dampening");
-  PyObject* nesterov = interned("nesterov");
-  PyObject* betas = interned("betas");
-  PyObject* eps = interned("eps");
-  PyObject* amsgrad = interned("amsgrad");
   PyObject* decoupled = interned("decoupled_weight_decay");
   PyObject* step = interned("step");
-  std::vector<PyObject*> of_sgd{interned("momentum_buffer")};
-  std::vector<PyObject*> of_adam{interned("exp_avg"), interned("exp_avg_sq"),
-                                 interned("max_exp_avg_sq")};
 };
 
 const Keys& keys() {
@@ -68,11 +60,13 @@ void update_from(at::Tensor& tensor, py::handle object) {
 // graph writes.
 class PythonOptimizer final : public StockOptimizer {
  public:
-  PythonOptimizer(py::object optimizer, std::string name, bool counts_on_device)
+  PythonOptimizer(py::object optimizer, const OptimizerKind& kind, bool counts_on_device)
       : optimizer_(share(std::move(optimizer))),
-        name_(std::move(name)),
-        is_sgd_(name_ == "SGD"),
-        mirrors_(counts_on_device && !is_sgd_) {
+        kind_(kind),
+        mirrors_(counts_on_device && kind.keeps_count) {
+    for (const auto& setting : kind.settings)
+      setting_keys_.push_back(interned(setting.key.c_str()));
+    for (const auto& moment : kind.moments) moment_keys_.push_back(interned(moment.name.c_str()));
     read_groups();
     for (const Group& group : groups_) {
       for (const at::Tensor& parameter : group.parameters) {
@@ -100,56 +94,58 @@ class PythonOptimizer final : public StockOptimizer {
   }
 
   void counts_changed(const at::Tensor& counts, bool may_skip) override {
-    mirrors_ = mirrors_ || (may_skip && !is_sgd_);
+    mirrors_ = mirrors_ || (may_skip && kind_.keeps_count);
     if (mirrors_) mirror_version_ = mirror_.copy_(counts)._version();
   }
 
-  std::string name() const override { return name_; }
+  const OptimizerKind& kind() const override { return kind_; }
   size_t groups() const override { return groups_.size(); }
   const std::vector<at::Tensor>& parameters(size_t group) const override {
     return groups_[group].parameters;
   }
   device::Settings settings(size_t group) const override { return groups_[group].settings; }
-  device::Moments moments(size_t group) const override { return groups_[group].moments; }
   void set_rate(size_t /*group*/, double /*rate*/) override {}  // patches.py puts all settings back
 
   std::optional<State> state(const at::Tensor& parameter) const override {
     const Entry& entry = entry_of(parameter);
     if (!entry.present) return std::nullopt;
-    return State{is_sgd_ ? std::nullopt : std::optional(entry.count),
+    return State{!kind_.keeps_count ? std::nullopt : std::optional(entry.count),
                  {entry.moments.data(), &entry.moments[1], &entry.moments[2]}};
   }
 
-  void set_state(const at::Tensor& parameter, int64_t count,
-                 std::span<const at::Tensor> moments) override {
+  void set_state(const at::Tensor& parameter, int64_t count, const Moments& moments) override {
     if (Interception::active()) return;  // the step's own update does not touch this side
     Entry& entry = entry_of(parameter);
     if (mirrors_ && count < entry.count) mirror_version_ = entry.view.fill_(count)._version();
     entry.count = count;
-    const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
-    const bool has_step =
-        is_sgd_ || (mirrors_ ? entry.step.is_same(entry.view) : is_plain_step(entry.step));
+    const auto is_same = [](const at::Tensor* a, const at::Tensor& b) {
+      return a == nullptr || a->is_same(b);
+    };
+    const bool has_step = !kind_.keeps_count ||
+                          (mirrors_ ? entry.step.is_same(entry.view) : is_plain_step(entry.step));
     if (count == 0 || !entry.present || !has_step ||
         !std::equal(moments.begin(), moments.end(), entry.moments.begin(), is_same)) {
       write_state(parameter, entry, moments);
-    } else if (!is_sgd_ && !mirrors_) {
+    } else if (kind_.keeps_count && !mirrors_) {
       *entry.step.mutable_data_ptr<float>() = static_cast<float>(count);
     }
   }
 
   void step(size_t group, const at::Tensor& weight, int64_t count,
-            std::vector<at::Tensor>& moments) const override {
+            const Moments& moments) const override {
     const py::gil_scoped_acquire gil;
-    const std::vector<PyObject*>& names = is_sgd_ ? keys().of_sgd : keys().of_adam;
     const py::dict state;
-    // SGD makes its moment of the first gradient.
-    for (size_t m = 0; (count > 0 || !is_sgd_) && m < moments.size(); ++m)
-      state[names[m]] = moments[m];
-    if (!is_sgd_) state[keys().step] = at::scalar_tensor(count, at::kFloat);
+    // One without a count makes its moment of the first gradient.
+    for (size_t m = 0; (count > 0 || kind_.keeps_count) && m < moments.size(); ++m) {
+      if (moments[m] != nullptr) state[moment_keys_[m]] = *moments[m];
+    }
+    if (kind_.keeps_count) state[keys().step] = at::scalar_tensor(count, at::kFloat);
     py::module_::import("stepgraph.optimizers")
         .attr("step_alone")(*optimizer_, group, weight, state);
     for (size_t m = 0; m < moments.size(); ++m) {
-      if (const py::handle left = item(state, names[m])) moments[m] = left.cast<at::Tensor>();
+      if (moments[m] == nullptr) continue;
+      if (const py::handle left = item(state, moment_keys_[m]))
+        moments[m]->copy_(left.cast<at::Tensor>());
     }
   }
 
@@ -157,7 +153,6 @@ class PythonOptimizer final : public StockOptimizer {
   struct Group {
     std::vector<at::Tensor> parameters;
     device::Settings settings{};
-    device::Moments moments = device::plain_sgd;
   };
 
   struct Entry {
@@ -167,7 +162,7 @@ class PythonOptimizer final : public StockOptimizer {
     int64_t count = 0;
     at::Tensor step;
     at::Tensor view;
-    std::array<at::Tensor, 3> moments;
+    std::array<at::Tensor, device::most_moments> moments;
   };
 
   struct Read {
@@ -219,23 +214,19 @@ class PythonOptimizer final : public StockOptimizer {
       const py::handle found = item(given, name);
       return found && PyObject_IsTrue(found.ptr()) == 1 ? 1.0 : 0.0;
     };
-    device::Settings& settings = group.settings;
-    settings = {.rate = value(key.lr),
-                .weight_decay = value(key.weight_decay),
-                .maximize = flag(key.maximize)};
-    if (is_sgd_) {
-      settings.beta1 = value(key.momentum);
-      settings.dampening = value(key.dampening);
-      settings.nesterov = flag(key.nesterov);
-      group.moments = settings.beta1 != 0 ? device::momentum_sgd : device::plain_sgd;
-      return;
+    group.settings = {
+        {value(key.lr), value(key.weight_decay), flag(key.decoupled), flag(key.maximize)}};
+    double* own = &group.settings.at[device::Settings::own];
+    for (size_t i = 0; i < setting_keys_.size(); ++i) {
+      const OptimizerKind::Setting& setting = kind_.settings[i];
+      if (setting.defaults.size() == 1) {
+        const bool is_flag = setting.range == OptimizerKind::Setting::Range::flag;
+        *own++ = is_flag ? flag(setting_keys_[i]) : value(setting_keys_[i]);
+        continue;
+      }
+      const auto list = py::reinterpret_borrow<py::sequence>(required(given, setting_keys_[i]));
+      for (size_t j = 0; j < setting.defaults.size(); ++j) *own++ = number(py::object(list[j]));
     }
-    const auto betas = py::reinterpret_borrow<py::sequence>(required(given, key.betas));
-    settings.beta1 = number(py::object(betas[0]));
-    settings.beta2 = number(py::object(betas[1]));
-    settings.eps = value(key.eps);
-    settings.decoupled = flag(key.decoupled);
-    group.moments = flag(key.amsgrad) != 0 ? device::amsgrad : device::adam;
   }
 
   // Visits, by identity and in a fixed order, all that the state consists of.
@@ -265,7 +256,7 @@ class PythonOptimizer final : public StockOptimizer {
     return same && at == PyList_GET_SIZE(last) &&
            std::ranges::all_of(entries_, [&](const auto& each) {
              const Entry& entry = each.second;
-             if (is_sgd_ || !entry.present) return true;
+             if (!kind_.keeps_count || !entry.present) return true;
              return mirrors_ ? entry.step.is_same(entry.view)
                              : is_plain_step(entry.step) &&
                                    *entry.step.template const_data_ptr<float>() ==
@@ -294,7 +285,6 @@ class PythonOptimizer final : public StockOptimizer {
 
   // Returns whether the counts on the device are out of date.
   bool read_state() {
-    const std::vector<PyObject*>& names = is_sgd_ ? keys().of_sgd : keys().of_adam;
     for (auto& [parameter, entry] : entries_)
       entry.was_present = std::exchange(entry.present, false);
     bool changed = mirrors_ && mirror_._version() != mirror_version_;
@@ -304,11 +294,11 @@ class PythonOptimizer final : public StockOptimizer {
       const auto found = entries_.find(THPVariable_Unpack(parameter.ptr()).unsafeGetTensorImpl());
       if (found == entries_.end()) continue;
       Entry& entry = found->second;
-      for (size_t m = 0; m < names.size(); ++m)
-        update_from(entry.moments.at(m), item(stored, names[m]));
+      for (size_t m = 0; m < moment_keys_.size(); ++m)
+        update_from(entry.moments.at(m), item(stored, moment_keys_[m]));
       const py::handle step = item(stored, keys().step);
-      entry.present = is_sgd_ ? entry.moments[0].defined() : static_cast<bool>(step);
-      if (is_sgd_ || !entry.present) continue;
+      entry.present = !kind_.keeps_count ? entry.moments[0].defined() : static_cast<bool>(step);
+      if (!kind_.keeps_count || !entry.present) continue;
       update_from(entry.step, step);
       if (entry.step.is_same(entry.view)) continue;
       entry.count = static_cast<int64_t>(
@@ -336,7 +326,7 @@ class PythonOptimizer final : public StockOptimizer {
     return true;
   }
 
-  void write_state(const at::Tensor& parameter, Entry& entry, std::span<const at::Tensor> moments) {
+  void write_state(const at::Tensor& parameter, Entry& entry, const Moments& moments) {
     const py::gil_scoped_acquire gil;
     const py::object state = optimizer_->attr(keys().state);
     last_read_.reset();
@@ -346,18 +336,19 @@ class PythonOptimizer final : public StockOptimizer {
       return;
     }
     const py::object stored = state[py::cast(parameter)];
-    if (!is_sgd_) {
+    if (kind_.keeps_count) {
       entry.step = mirrors_ ? entry.view : at::scalar_tensor(entry.count, at::kFloat);
       stored[keys().step] = entry.step;
     }
     for (size_t m = 0; m < moments.size(); ++m) {
-      stored[(is_sgd_ ? keys().of_sgd : keys().of_adam)[m]] = entry.moments.at(m) = moments[m];
+      if (moments[m] != nullptr) stored[moment_keys_[m]] = entry.moments.at(m) = *moments[m];
     }
   }
 
   Shared optimizer_;
-  std::string name_;
-  bool is_sgd_;
+  const OptimizerKind& kind_;
+  std::vector<PyObject*> setting_keys_;
+  std::vector<PyObject*> moment_keys_;
   bool mirrors_;
   at::Tensor mirror_;
   int64_t mirror_version_ = 0;
@@ -376,10 +367,10 @@ void bind_optimizer(py::module_& module) {
   using Adopted = std::shared_ptr<AdoptedOptimizer>;
   using Optional = std::optional<at::Tensor>;
   py::class_<AdoptedOptimizer, Adopted>(module, "AdoptedOptimizer")
-      .def(py::init([](py::object optimizer, std::string name, bool counts_on_device) {
+      .def(py::init([](py::object optimizer, const std::string& name, bool counts_on_device) {
         return dropped_without_gil(
             std::make_shared<AdoptedOptimizer>(std::make_unique<PythonOptimizer>(
-                std::move(optimizer), std::move(name), counts_on_device)));
+                std::move(optimizer), optimizer_kinds().at(lower_case(name)), counts_on_device)));
       }))
       .def("update",
            [](const Adopted& self, const Optional& grad_scale, const Optional& found_inf) {

@@ -105,24 +105,23 @@ class Misread final : public StockOptimizer {
  public:
   explicit Misread(torch::optim::Optimizer& optimizer) : real_(wrap_optimizer(optimizer)) {}
 
-  std::string name() const override { return real_->name(); }
+  const OptimizerKind& kind() const override { return real_->kind(); }
   size_t groups() const override { return real_->groups(); }
   const std::vector<Tensor>& parameters(size_t group) const override {
     return real_->parameters(group);
   }
   device::Settings settings(size_t group) const override {
     device::Settings settings = real_->settings(group);
-    settings.rate *= 1.05;
+    settings.at[device::Settings::rate] *= 1.05;
     return settings;
   }
-  device::Moments moments(size_t group) const override { return real_->moments(group); }
   void set_rate(size_t /*group*/, double /*rate*/) override {}
   std::optional<State> state(const Tensor& weight) const override { return real_->state(weight); }
-  void set_state(const Tensor& weight, int64_t count, std::span<const Tensor> moments) override {
+  void set_state(const Tensor& weight, int64_t count, const Moments& moments) override {
     real_->set_state(weight, count, moments);
   }
   void step(size_t group, const Tensor& weight, int64_t count,
-            std::vector<Tensor>& moments) const override {
+            const Moments& moments) const override {
     real_->step(group, weight, count, moments);
   }
 

@@ -3,8 +3,8 @@
 
 #include <c10/cuda/CUDAStream.h>
 #include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
-#include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
 #include "stepgraph/executor/optim/update.h"
@@ -267,8 +267,8 @@ TEST_P(Compile, RefusesOptimizersThatItCannotFollow) {
   EXPECT_EQ(adam.param_groups()[0].options().get_lr(), 0.1);
   EXPECT_THAT(compiling([&] { adam.step(); }, false), throws<CompileError>("stepgraph::update"));
   EXPECT_TRUE(is_close(w, at::ones({2})));
-  torch::optim::RMSprop other({w});
-  EXPECT_THAT([&] { update(other); }, throws<InputError>("RMSprop"));
+  torch::optim::Adagrad other({w});
+  EXPECT_THAT([&] { update(other); }, throws<InputError>("Adagrad"));
 }
 
 TEST_P(Compile, RefusesInputsThatShareWrittenMemory) {

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 
+#include "stepgraph/executor/optim/kind.h"
+#include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/kernels/disk_cache.h"
 #include "stepgraph/kernels/fill.h"
 #include "stepgraph/kernels/kernel.h"
@@ -18,7 +20,8 @@ using test::throws;
 
 TEST(Kernels, AllCompileWithoutADevice) {
   for (const auto& [capacity, capability] : {std::pair(small_table, 80), {large_table, 90}}) {
-    std::vector<KernelSource> sources = optimizer_kernels(capacity);
+    std::vector<KernelSource> sources =
+        optimizer_kernels(UpdateRule::named("sgd").cuda(), capacity);
     sources.push_back(transfer_kernel(capacity));
     sources.push_back(fetch_ahead_kernel());
     for (const unsigned bytes : {1, 2, 4}) sources.push_back(fill_kernel(bytes));
@@ -27,6 +30,17 @@ TEST(Kernels, AllCompileWithoutADevice) {
     for (const KernelSource& source : sources) {
       EXPECT_THAT(compile_kernel(source, capability).code, testing::StartsWith("\177ELF"))
           << source.name;
+    }
+  }
+}
+
+TEST(Kernels, OfEveryOptimizerCompileWithoutADevice) {
+  for (const auto& [name, kind] : optimizer_kinds()) {
+    for (const unsigned kept : {kind.kept({}), (1U << kind.moments.size()) - 1}) {
+      const RuleSource& rule = UpdateRule::named(kind.rule_name(kept)).cuda();
+      for (const KernelSource& source : optimizer_kernels(rule, small_table)) {
+        EXPECT_THAT(compile_kernel(source, 90).code, testing::StartsWith("\177ELF")) << name;
+      }
     }
   }
 }

@@ -8,11 +8,10 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 #include <torch/nn/utils/clip_grad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/sgd.h>
+#include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/optim/stock.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph::reference {
@@ -42,19 +41,13 @@ Tensors namesakes(const Tensors& actual, const Tensors& expected) {
   return found;
 }
 
-// Visits each parameter's name and state, which is that of SGD, Adam or AdamW.
+// Visits the name and the optimizer's state of each parameter that has had an update.
 template <typename Visit>
 void for_each_state(Job& job, const Visit& visit) {
   if (job.optimizer() == nullptr) return;
-  const auto& states = job.optimizer()->state();
+  const std::unique_ptr<StockOptimizer> stock = wrap_optimizer(*job.optimizer());
   for (const auto& [name, parameter] : job.model().named_parameters()) {
-    const auto found = states.find(parameter.unsafeGetTensorImpl());
-    if (found == states.end()) continue;
-    using namespace torch::optim;
-    const OptimizerParamState* state = found->second.get();
-    if (const auto* sgd = dynamic_cast<const SGDParamState*>(state)) visit(name, *sgd);
-    if (const auto* adam = dynamic_cast<const AdamParamState*>(state)) visit(name, *adam);
-    if (const auto* adamw = dynamic_cast<const AdamWParamState*>(state)) visit(name, *adamw);
+    if (const auto state = stock->state(parameter)) visit(name, *state);
   }
 }
 
@@ -190,15 +183,9 @@ std::map<std::string, Tensors> moments_of(Job& job) {
   job.gather_optimizer_state();
   std::map<std::string, Tensors> moments;
   for_each_state(job, [&](const std::string& name, const auto& state) {
-    const auto add = [&](const char* kind, const at::Tensor& moment) {
-      if (moment.defined()) moments[kind].push_back({name, moment});
-    };
-    if constexpr (requires { state.exp_avg(); }) {
-      add("exp_avg", state.exp_avg());
-      add("exp_avg_sq", state.exp_avg_sq());
-      add("max_exp_avg_sq", state.max_exp_avg_sq());
-    } else {
-      add("momentum_buffer", state.momentum_buffer());
+    const auto& kinds = job.file().optimizer->kind->moments;
+    for (size_t m = 0; m < kinds.size(); ++m) {
+      if (state.moments[m]->defined()) moments[kinds[m].name].push_back({name, *state.moments[m]});
     }
   });
   return moments;
@@ -207,9 +194,7 @@ std::map<std::string, Tensors> moments_of(Job& job) {
 Tensors update_counts_of(Job& job) {
   Tensors counts;
   for_each_state(job, [&](const std::string& name, const auto& state) {
-    if constexpr (requires { state.step(); }) {
-      counts.push_back({name, at::scalar_tensor(state.step(), at::kLong)});
-    }
+    if (state.count) counts.push_back({name, at::scalar_tensor(*state.count, at::kLong)});
   });
   return counts;
 }

@@ -45,10 +45,8 @@ std::vector<AdoptedOptimizer::Saved> read_optimizer(Job& job, const AdoptedOptim
   std::vector<AdoptedOptimizer::Saved> all(parameters.size());
   for (size_t i = 0; i < all.size(); ++i) {
     all[i].count = state.get(prefixes[i] + "step", {});
-    const size_t moments = optimizer.moment_count(i);
-    for (size_t m = 0; m < moments; ++m) {
-      all[i].moments.push_back(
-          state.get(prefixes[i] + moment_name(m, moments), parameters[i].sizes()));
+    for (const std::string& name : optimizer.moment_names(i)) {
+      all[i].moments.push_back(state.get(prefixes[i] + name, parameters[i].sizes()));
     }
   }
   return all;

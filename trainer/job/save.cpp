@@ -53,7 +53,7 @@ void add_optimizer(Job& job, Copier& copy, Snapshot& snapshot) {
     if (job.rank() != 0) continue;
     snapshot.state.push_back({prefixes[i] + "step", copy(count)});
     for (size_t m = 0; m < moments.size(); ++m) {
-      snapshot.state.push_back({prefixes[i] + moment_name(m, moments.size()), copy(moments[m])});
+      snapshot.state.push_back({prefixes[i] + optimizer->moment_names(i)[m], copy(moments[m])});
     }
   }
   if (job.guard() == nullptr) return;

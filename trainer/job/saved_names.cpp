@@ -1,6 +1,7 @@
 #include "stepgraph/trainer/job/saved_names.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "stepgraph/executor/optim/adopted.h"
 
@@ -15,11 +16,6 @@ std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& op
     prefixes.push_back(fmt::format("optimizer.{}.", names.at(parameter.unsafeGetTensorImpl())));
   }
   return prefixes;
-}
-
-std::string moment_name(size_t moment, size_t moments) {
-  constexpr std::array of_adam{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-  return moments == device::momentum_sgd ? "momentum_buffer" : of_adam.at(moment);
 }
 
 std::string random_state_name(int rank) {
@@ -51,8 +47,10 @@ std::map<std::string, std::string> settings_of(const Job& job) {
   const GroupSettings& defaults = file.optimizer->defaults;
   settings["optimizer.lr"] = fmt::to_string(defaults.lr);
   settings["optimizer.weight_decay"] = fmt::to_string(defaults.weight_decay);
-  settings["optimizer.momentum"] = fmt::to_string(defaults.momentum);
-  settings["optimizer.betas"] = fmt::format("[{}, {}]", defaults.beta1, defaults.beta2);
+  for (const auto& [key, numbers] : defaults.own) {
+    settings["optimizer." + key] =
+        numbers.size() == 1 ? fmt::to_string(numbers[0]) : fmt::to_string(numbers);
+  }
   settings["optimizer.clip"] =
       file.optimizer->clip ? fmt::to_string(*file.optimizer->clip) : "none";
   settings["schedule"] = fmt::format("{}, with warmup {}", course, schedule.warmup);

@@ -13,8 +13,6 @@ namespace stepgraph::checkpoint {
 /// In state.safetensors, what comes before `step` and the moments of each of the optimizer's
 /// parameters.
 std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& optimizer);
-/// PyTorch's.
-std::string moment_name(size_t moment, size_t moments);
 std::string random_state_name(int rank);
 inline constexpr std::string_view guard_prefix = "guard.";
 

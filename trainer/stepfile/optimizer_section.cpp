@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "stepgraph/trainer/stepfile/sections.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
@@ -14,21 +16,28 @@ using namespace types;
 
 constexpr int64_t most_groups = 256;
 
+Key key_of(const OptimizerKind::Setting& setting) {
+  using Range = OptimizerKind::Setting::Range;
+  const auto& [name, range, defaults, help, fault] = setting;
+  if (range == Range::flag) return key(name, boolean(), help, defaults[0] != 0 ? "true" : "false");
+  const Type one = range == Range::non_negative ? non_negative()
+                   : range == Range::fraction   ? fraction()
+                                                : proper_fraction();
+  const int64_t count = std::ssize(defaults);
+  if (count == 1) return key(name, one, help, fmt::to_string(defaults[0]));
+  return key(name, list(one, count, count), help, fmt::to_string(defaults));
+}
+
 // The keys that the optimizer and its groups share, after `keys`.
 std::vector<Key> with_settings(std::vector<Key> keys) {
-  const std::vector<std::string> adam{"adam", "adamw"};
-  keys.insert(keys.end(),
-              {key("lr", non_negative(), "The learning rate.", "1e-3"),
-               key("weight_decay", non_negative(), "By default 0.01 for adamw, and else 0."),
-               key("momentum", non_negative(), "SGD's momentum.", "0").only_for({"sgd"}),
-               key("dampening", fraction(), "Dampens SGD's momentum.", "0").only_for({"sgd"}),
-               key("nesterov", boolean(), "Nesterov momentum.", "false").only_for({"sgd"}),
-               key("betas", list(proper_fraction(), 2, 2), "How slowly Adam's two moments move.",
-                   "[0.9, 0.999]")
-                   .only_for(adam),
-               key("eps", non_negative(), "Added to Adam's denominator.", "1e-8").only_for(adam),
-               key("amsgrad", boolean(), "Divide by the largest second moment so far.", "false")
-                   .only_for(adam)});
+  keys.push_back(key("lr", non_negative(), "The learning rate. Its default is PyTorch's."));
+  keys.push_back(key("weight_decay", non_negative(), "Its default is PyTorch's."));
+  for (const auto& [type, kind] : optimizer_kinds()) {
+    for (const OptimizerKind::Setting& setting : kind.settings) {
+      const auto known = std::ranges::find(keys, setting.key, &Key::name);
+      (known != keys.end() ? *known : keys.emplace_back(key_of(setting))).variants.push_back(type);
+    }
+  }
   return keys;
 }
 
@@ -99,28 +108,25 @@ std::optional<GuardOptions> read_guard(const Value& section, Precision precision
 }
 
 GroupSettings read_settings(const Value& group, const Value& optimizer) {
-  const auto get = [&](const char* name) -> const Value& {
+  const OptimizerKind& kind = optimizer_kinds().at(optimizer["type"].text);
+  const auto get = [&](const std::string& name, std::vector<double> numbers) {
     const Value* own = group.find(name);
-    return own != nullptr ? *own : optimizer[name];
+    if (const Value* given = own != nullptr ? own : optimizer.find(name)) {
+      numbers[0] = given->flag ? 1 : given->number;
+      std::ranges::transform(given->items, numbers.begin(), &Value::number);
+    }
+    return numbers;
   };
-  constexpr double adamw_decay = 0.01;
-  const bool decay_given =
-      group.find("weight_decay") != nullptr || optimizer.find("weight_decay") != nullptr;
-  const bool adamw_default = !decay_given && optimizer["type"].text == "adamw";
-  const GroupSettings settings{
-      .lr = get("lr").number,
-      .weight_decay = adamw_default ? adamw_decay : get("weight_decay").number,
-      .momentum = get("momentum").number,
-      .dampening = get("dampening").number,
-      .nesterov = get("nesterov").flag,
-      .beta1 = get("betas").items[0].number,
-      .beta2 = get("betas").items[1].number,
-      .eps = get("eps").number,
-      .amsgrad = get("amsgrad").flag,
-  };
-  if (settings.nesterov && (settings.momentum == 0 || settings.dampening != 0)) {
-    throw InputError(group.where_of("nesterov"),
-                     "Nesterov momentum needs a `momentum` above 0 and no `dampening`.");
+  GroupSettings settings{get("lr", {kind.default_rate})[0],
+                         get("weight_decay", {kind.default_weight_decay})[0]};
+  std::vector<double> all;
+  for (const OptimizerKind::Setting& setting : kind.settings) {
+    std::ranges::copy(settings.own[setting.key] = get(setting.key, setting.defaults),
+                      std::back_inserter(all));
+  }
+  for (const OptimizerKind::Setting& setting : kind.settings) {
+    if (const auto fault = setting.fault ? setting.fault(all.data()) : std::nullopt)
+      throw InputError(group.where_of(setting.key), *fault);
   }
   return settings;
 }
@@ -186,9 +192,11 @@ RateSchedule read_schedule(const Value& section, double lr, int64_t train_steps)
 }  // namespace
 
 Type optimizer_table() {
+  std::vector<std::string> kinds;
+  for (const auto& [type, kind] : optimizer_kinds()) kinds.push_back(type);
   return table(
       with_settings({
-          required("type", choice({"sgd", "adam", "adamw"}), "One of sgd, adam and adamw."),
+          required("type", choice(kinds), fmt::format("One of {}.", fmt::join(kinds, ", "))),
           key("clip", positive(), "The most that the norm of all gradients may be."),
           key("skip", skip_table(), "Skips updates whose gradients are not finite, or too large."),
           key("loss_scale", loss_scale_table(), "For fp16: how the loss is scaled."),
@@ -200,9 +208,7 @@ Type optimizer_table() {
 }
 
 OptimizerSpec read_optimizer(const Value& section, int64_t train_steps, Precision precision) {
-  OptimizerSpec spec;
-  if (section["type"].text == "sgd") spec.kind = OptimizerSpec::Kind::sgd;
-  if (section["type"].text == "adam") spec.kind = OptimizerSpec::Kind::adam;
+  OptimizerSpec spec{.kind = &optimizer_kinds().at(section["type"].text)};
   spec.defaults = read_settings(section, section);
   for (const Value& group : section["groups"].items) {
     spec.groups.push_back(read_group(group, section));

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "stepgraph/executor/optim/guard_options.h"
+#include "stepgraph/executor/optim/kind.h"
 #include "stepgraph/graphs/plan/topology.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/trainer/stepfile/data_spec.h"
@@ -29,17 +31,7 @@ struct LossSpec {
 struct GroupSettings {
   double lr = 0;
   double weight_decay = 0;
-
-  // sgd
-  double momentum = 0;
-  double dampening = 0;
-  bool nesterov = false;
-
-  // adam and adamw
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  bool amsgrad = false;
+  std::map<std::string, std::vector<double>> own;  ///< by the keys of the optimizer's kind
 };
 
 /// One of `optimizer.groups`. It selects the parameters that meet all of its conditions.
@@ -52,9 +44,7 @@ struct GroupSpec {
 };
 
 struct OptimizerSpec {
-  enum class Kind : uint8_t { sgd, adam, adamw };
-
-  Kind kind = Kind::adamw;
+  const OptimizerKind* kind = nullptr;
   GroupSettings defaults;
   std::vector<GroupSpec> groups;
   std::optional<double> clip;  ///< the most that the norm of all gradients together may be

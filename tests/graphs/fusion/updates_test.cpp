@@ -13,7 +13,7 @@ const std::string mixed_step = R"(
     %3:bf16[4] = aten::cumsum(%2:bf16[4], 0, none)
     %4:f32[4] = aten::_to_copy(%3:bf16[4])
     %5:f32[], %6:f64[] = stepgraph::clip_factor([%4:f32[4]], %1:f64[])
-    stepgraph::update_([%0!:f32[4]], [%4:f32[4]], [], %1:f64[1,11], %6:f64[], none, [], [])
+    stepgraph::update_([%0!:f32[4]], [%4:f32[4]], [], %1:f64[1,11], %6:f64[], none, [], [], "sgd")
 )";
 
 TEST(GradientCasts, GoWhereOnlyTheClippingAndTheUpdateSeeThem) {
@@ -21,7 +21,7 @@ TEST(GradientCasts, GoWhereOnlyTheClippingAndTheUpdateSeeThem) {
     stepgraph::loops_([%2!:bf16[4]], [%0:f32[4]], "4 v0=load.f32 store.bf16(v0)")
     %3:bf16[4] = aten::cumsum(%2:bf16[4], 0, none)
     %5:f32[], %6:f64[] = stepgraph::clip_factor([%3:bf16[4]], %1:f64[])
-    stepgraph::update_([%0!:f32[4]], [%3:bf16[4]], [], %1:f64[1,11], %6:f64[], none, [], []))calls");
+    stepgraph::update_([%0!:f32[4]], [%3:bf16[4]], [], %1:f64[1,11], %6:f64[], none, [], [], "sgd"))calls");
   expect_no_change(fold_gradient_casts, lowered(mixed_step + "return %4:f32[4]"));
 }
 
@@ -31,7 +31,7 @@ TEST(WeightCasts, MoveIntoTheUpdateUnlessAnotherCallChangesTheWeightOrNeedsTheOl
     stepgraph::loops_([%4!:f32[4]], [%3:bf16[4]], "4 v0=load.bf16 store.f32(v0)")
     %5:f32[], %6:f64[] = stepgraph::clip_factor([%4:f32[4]], %1:f64[])
     stepgraph::update_([%0!:f32[4]], [%4:f32[4]], [], %1:f64[1,11], %6:f64[], none, [],
-        [%2!:bf16[4]]))calls");
+        [%2!:bf16[4]], "sgd"))calls");
   EXPECT_EQ(keep_weight_casts(lowered(mixed_step)).buffers[2].role, Buffer::Role::outside);
   expect_no_change(keep_weight_casts, lowered(mixed_step + "aten::relu_(%0!:f32[4])"));
   expect_no_change(keep_weight_casts, lowered(mixed_step + "%7:bf16[] = aten::max(%2:bf16[4])"));
@@ -47,7 +47,7 @@ Program two_layers(const std::string& factor, const std::string& more = "") {
     %4:f32[1000000] = aten::flip(%1:f32[1000000], [0])
     %5:f32[1000000] = aten::flip(%4:f32[1000000], [0]) {}
     %6:f64[2,11] = stepgraph::advance_(%2!:i64[2])
-    stepgraph::update_([%0!:f32[1000000], %1!:f32[1000000]], [%5:f32[1000000], %3:f32[1000000]], [], %6:f64[2,11], {}, none, [], []))",
+    stepgraph::update_([%0!:f32[1000000], %1!:f32[1000000]], [%5:f32[1000000], %3:f32[1000000]], [], %6:f64[2,11], {}, none, [], [], "sgd"))",
                                    more, factor));
 }
 
@@ -57,10 +57,10 @@ TEST(EarlyUpdates, FollowTheLastUseOfEachWeight) {
     %4:f32[1000000] = aten::flip(%1:f32[1000000], [0])
     %6:f64[2,11] = stepgraph::advance_(%2!:i64[2])
     stepgraph::update_([%1!:f32[1000000]], [%3:f32[1000000]], [], %6:f64[2,11], none, none,
-        [1], [])
+        [1], [], "sgd")
     %5:f32[1000000] = aten::flip(%4:f32[1000000], [0])
     stepgraph::update_([%0!:f32[1000000]], [%5:f32[1000000]], [], %6:f64[2,11], none, none,
-        [0], []))calls");
+        [0], [], "sgd"))calls");
 }
 
 TEST(EarlyUpdates, WaitForClippingCollectivesAndAssertions) {
@@ -79,7 +79,7 @@ Program table_step(int lookups, const std::string& factor, const std::string& mo
     %4:f32[{1},40] = aten::flip(%3:f32[{1},40], [0])
     %5:f32[100000,40] = aten::embedding_dense_backward(%4:f32[{1},40], %0:i64[{1}], 100000, -1, false)
     %6:f64[1,11] = stepgraph::advance_(%2!:i64[1], none)
-    stepgraph::update_([%1!:f32[100000,40]], [%5:f32[100000,40]], [], %6:f64[1,11], {2}, none, [], [])
+    stepgraph::update_([%1!:f32[100000,40]], [%5:f32[100000,40]], [], %6:f64[1,11], {2}, none, [], [], "sgd")
     {3})",
                              8 * lookups, lookups, factor, more));
 }
@@ -94,13 +94,13 @@ TEST(TableUpdates, TakeTheRowsWithoutAGradientBeforeBackward) {
         "25000x1 v0=constant.bool(1) v1=constant.f32(1) v2=load.i64 scatter_add.f32(v2,v1,v0)")
     stepgraph::zero_rows_([%5!:f32[100000,40]], [%7:f32[100000,1]], 0.25)
     stepgraph::update_rows_([%1!:f32[100000,40]], [], [], %6:f64[1,11], [0],
-        [%7:f32[100000,1]], 0.75)
+        [%7:f32[100000,1]], "sgd", 0.75)
     %4:f32[25000,40] = aten::flip(%3:f32[25000,40], [0])
     stepgraph::loops_([%5!:f32[100000,40]], [%0:i64[25000,40]{1,0}, %4:f32[1000000]],
         "25000x40 v0=load.i64 v1=constant.i64(-1) v2=ne.bool(v0,v1) v3=load.f32
         scatter_add.f32(v0,v3,v2)")
     stepgraph::update_rows_([%1!:f32[100000,40]], [%5:f32[100000,40]], [], %6:f64[1,11], [0],
-        [%7:f32[100000,1]], 0.25))calls");
+        [%7:f32[100000,1]], "sgd", 0.25))calls");
 }
 
 TEST(TableUpdates, StayWholeWhereMostRowsAreLookedUpOrTheGradientIsSeen) {

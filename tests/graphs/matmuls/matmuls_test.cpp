@@ -143,7 +143,7 @@ std::string backward(const std::string& skip, const std::string& factor,
     %4:f32[32,32] = aten::mm(%0:f32[32,32]{{1,32}}, %0:f32[32,32]) tf32_matmul
     %5:f32[32] = aten::sum.dim_IntList(%0:f32[32,32], [0], false, none)
     %6:f64[2,11] = stepgraph::advance_(%3!:i64[2], {})
-    stepgraph::update_([%1!:f32[32,32], %2!:f32[32]], [%4:f32[32,32], %5:f32[32]], [], %6:f64[2,11], {}, none, [], [])
+    stepgraph::update_([%1!:f32[32,32], %2!:f32[32]], [%4:f32[32,32], %5:f32[32]], [], %6:f64[2,11], {}, none, [], [], "sgd")
     {})",
                      skip, factor, more);
 }

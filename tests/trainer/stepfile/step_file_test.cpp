@@ -43,11 +43,10 @@ TEST(StepFile, OptimizersHavePyTorchsDefaults) {
   const GroupSettings adamw = optimizer("adamw").defaults;
   EXPECT_EQ(adamw.lr, 1e-3);
   EXPECT_EQ(adamw.weight_decay, 0.01);
-  EXPECT_EQ(adamw.beta1, 0.9);
-  EXPECT_EQ(adamw.beta2, 0.999);
-  EXPECT_EQ(adamw.eps, 1e-8);
+  EXPECT_THAT(adamw.own.at("betas"), testing::ElementsAre(0.9, 0.999));
+  EXPECT_EQ(adamw.own.at("eps")[0], 1e-8);
   EXPECT_EQ(optimizer("adam").defaults.weight_decay, 0);
-  EXPECT_EQ(optimizer("sgd").defaults.momentum, 0);
+  EXPECT_EQ(optimizer("sgd").defaults.own.at("momentum")[0], 0);
   EXPECT_FALSE(optimizer("sgd").clip);
 }
 

@@ -90,8 +90,8 @@ TEST(StepSyntax, ExpandsAnchorsAndMergeKeys) {
                                   "anchors: [&a {type: sgd, lr: 1}, &b {lr: 2, momentum: &m 0.5}]\n"
                                   "optimizer: {momentum: 0.9, <<: [*a, *b], dampening: *m}\n");
   EXPECT_EQ(file.optimizer->defaults.lr, 1);
-  EXPECT_EQ(file.optimizer->defaults.momentum, 0.9);
-  EXPECT_EQ(file.optimizer->defaults.dampening, 0.5);
+  EXPECT_EQ(file.optimizer->defaults.own.at("momentum")[0], 0.9);
+  EXPECT_EQ(file.optimizer->defaults.own.at("dampening")[0], 0.5);
 }
 
 TEST(StepSyntax, EnforcesItsLimits) {
@@ -115,7 +115,7 @@ TEST(StepOverrides, ReachIntoTablesListsAndShorthands) {
                              "model.0.linear.bias=false", "model.1.relu.name=r",
                              "loss.label_smoothing=0.1", "streams.topology=custom",
                              "streams.after.bucket.0=[r.backward]", "data.random.x=[2, 2]"});
-  EXPECT_EQ(file.optimizer->kind, OptimizerSpec::Kind::sgd);
+  EXPECT_EQ(file.optimizer->kind->name, "SGD");
   EXPECT_EQ(file.optimizer->defaults.lr, 3e-4);
   EXPECT_EQ(file.model.items[0]["out"].integer, 64);
   EXPECT_FALSE(file.model.items[0]["bias"].flag);
