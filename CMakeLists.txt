@@ -9,6 +9,8 @@ include(cmake/embed.cmake)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_library(STEPGRAPH_YAML_CPP yaml-cpp REQUIRED)
+find_library(STEPGRAPH_ISAL isal REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc i18n)
 
 # Compiles the sources of each folder as one unit, so that torch's headers are parsed and their
 # templates made once for a folder. Names in anonymous namespaces must therefore differ within one.
@@ -42,7 +44,7 @@ add_library(stepgraph::stepgraph ALIAS stepgraph_library)
 set_target_properties(stepgraph_library PROPERTIES OUTPUT_NAME stepgraph)
 target_include_directories(stepgraph_library PUBLIC ${stepgraph_include})
 target_link_libraries(stepgraph_library PUBLIC stepgraph_libtorch
-                      PRIVATE "${STEPGRAPH_YAML_CPP}" ${CMAKE_DL_LIBS})
+                      PRIVATE "${STEPGRAPH_YAML_CPP}" "${STEPGRAPH_ISAL}" ICU::uc ICU::i18n ${CMAKE_DL_LIBS})
 target_link_options(stepgraph_library PRIVATE LINKER:--no-undefined)
 
 add_executable(stepgraph trainer/cli/main.cpp)

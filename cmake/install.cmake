@@ -1,7 +1,7 @@
 # What `cmake --install` gives: a wheel's contents under pip, and otherwise a CMake package.
 
 if(SKBUILD)
-  # The wheel lies beside torch's and NVIDIA's, and brings its own yaml-cpp.
+  # The wheel lies beside torch's and NVIDIA's, and brings the other libraries that it needs.
   set(rpath "$ORIGIN" "$ORIGIN/lib" "$ORIGIN/../lib")
   foreach(folder torch/lib nvidia/cu13/lib nvidia/nccl/lib)
     list(APPEND rpath "$ORIGIN/../${folder}" "$ORIGIN/../../${folder}")
@@ -11,12 +11,16 @@ if(SKBUILD)
   install(TARGETS stepgraph DESTINATION stepgraph/bin)
   install(TARGETS stepgraph_library DESTINATION stepgraph/lib)
   install(FILES "${stepgraph_package}/built_with_torch.txt" DESTINATION stepgraph)
-  if(IS_SYMLINK "${STEPGRAPH_YAML_CPP}")
-    file(READ_SYMLINK "${STEPGRAPH_YAML_CPP}" soname)
-    get_filename_component(soname "${soname}" NAME)
-    file(REAL_PATH "${STEPGRAPH_YAML_CPP}" library)
-    install(FILES "${library}" DESTINATION stepgraph/lib RENAME "${soname}")
-  endif()
+  # Unlike a RUNPATH, an RPATH also serves what those libraries need.
+  target_link_options(stepgraph_library PRIVATE LINKER:--disable-new-dtags)
+  install(CODE [[
+    file(GET_RUNTIME_DEPENDENCIES LIBRARIES "$<TARGET_FILE:stepgraph_library>" RESOLVED_DEPENDENCIES_VAR needed
+         PRE_INCLUDE_REGEXES "^lib(yaml-cpp|icu|isal)" PRE_EXCLUDE_REGEXES ".")
+    foreach(library IN LISTS needed)
+      get_filename_component(name "${library}" NAME)
+      file(COPY_FILE "${library}" "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/stepgraph/lib/${name}")
+    endforeach()
+  ]])
   return()
 endif()
 

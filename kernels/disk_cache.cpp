@@ -6,13 +6,15 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/support/checksum.h"
+
 namespace stepgraph {
 namespace {
 
 constexpr size_t digest_length = 16;
 
 std::string digest(const std::string& bytes) {
-  return fmt::format("{:016x}", std::hash<std::string>()(bytes));
+  return fmt::format("{:016x}", crc64(bytes));
 }
 
 }  // namespace

@@ -67,14 +67,14 @@ compile() {
 }
 
 build() {
-  local target=$1 objects=() libraries=() source
+  local target=$1 objects=() libraries=(-licuuc -licui18n -lisal) source
   for source in "fuzz/$target.cpp" ${sources[$target]}; do compile "$source" "${sanitizers[@]}"; done
   for source in "${support[@]}"; do compile "$source"; done
   if [[ $target == step_file ]]; then
     # The layers' keys come from the library, whose own parser the instrumented one overrides.
     # It is copied so that a build can go on meanwhile.
     cp build/libstepgraph.so "$out/" || fail "Run \`make build\` first."
-    libraries=("-L$out" -lstepgraph -lyaml-cpp "-Wl,-rpath,\$ORIGIN")
+    libraries+=("-L$out" -lstepgraph -lyaml-cpp "-Wl,-rpath,\$ORIGIN")
   fi
   "$clang" "${sanitizers[@]}" "${objects[@]}" "${libraries[@]}" -o "$out/$target"
 }

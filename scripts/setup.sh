@@ -9,7 +9,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 build_packages=(g++ cmake ninja-build ccache git rsync libyaml-cpp-dev libcli11-dev
-  nlohmann-json3-dev libgtest-dev libgmock-dev librapidcheck-dev)
+  libicu-dev libisal-dev nlohmann-json3-dev libgtest-dev libgmock-dev librapidcheck-dev)
 
 say() { echo "setup: $*" >&2; }
 
@@ -48,7 +48,7 @@ set_up_system() {
     scripts/compiler.sh &>/dev/null || install_packages g++-12
     return
   fi
-  local needs="g++ 12, CMake 3.22, Ninja, yaml-cpp, CLI11, nlohmann/json, GoogleTest and RapidCheck"
+  local needs="g++ 12, CMake 3.22, Ninja, yaml-cpp, ICU, ISA-L, CLI11, nlohmann/json, GoogleTest and RapidCheck"
   if ! { command -v cmake && command -v ninja && scripts/compiler.sh; } &>/dev/null; then
     fail "packages are installed only on Debian and Ubuntu. Install $needs, then run this again."
   fi

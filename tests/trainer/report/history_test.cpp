@@ -36,6 +36,10 @@ TEST(Metrics, AreKeptUpToAStepOrATornLine) {
   }
 }
 
+TEST(Checksum, OfACachesKeyIsCrc64Xz) {
+  EXPECT_EQ(crc64("123456789"), 0x995dc9bbdf1939faU);
+}
+
 TEST(Checksum, IsCrc32cInAnyPieces) {
   EXPECT_EQ(crc32c("123456789"), 0xe3069283);
   EXPECT_EQ(crc32c("456789", crc32c("123")), 0xe3069283);

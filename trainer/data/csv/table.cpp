@@ -18,6 +18,7 @@
 #include "stepgraph/trainer/data/csv/number.h"
 #include "stepgraph/trainer/data/csv/records.h"
 #include "stepgraph/trainer/data/text_file.h"
+#include "stepgraph/trainer/stepfile/syntax/encoding.h"
 
 namespace stepgraph::csv {
 namespace {
