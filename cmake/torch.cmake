@@ -28,11 +28,17 @@ if(DEFINED stepgraph_built_with_torch AND NOT torch_version STREQUAL stepgraph_b
           "${STEPGRAPH_PYTHON} has torch ${torch_version}. Set STEPGRAPH_PYTHON to one that has it.")
 endif()
 
+if(torch_version VERSION_LESS 2.11 OR NOT EXISTS "${cuda_root}/lib/libcudart.so.13")
+  message(FATAL_ERROR "${STEPGRAPH_PYTHON} has torch ${torch_version}, and stepgraph needs the CUDA 13 wheel of "
+          "2.11 or later, with or without a GPU. PyPI's torch is that wheel.")
+endif()
+
 # The runtime's wheel lacks the compiler's own headers, which its headers include.
 find_path(STEPGRAPH_CUDA_CRT crt/host_defines.h NO_DEFAULT_PATH
           PATHS "${cuda_root}/include" "$ENV{CUDA_HOME}/include" /usr/local/cuda/include)
 if(NOT STEPGRAPH_CUDA_CRT)
-  message(FATAL_ERROR "No CUDA 13 headers. Run `make setup`, or set CUDA_HOME to a toolkit.")
+  message(FATAL_ERROR "No CUDA 13 headers. Run `make setup` or `pip install nvidia-cuda-crt nvidia-cuda-cccl`, "
+          "or set CUDA_HOME to a toolkit.")
 endif()
 
 add_library(stepgraph_libtorch INTERFACE)

@@ -3,11 +3,15 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
+
+import torch
 
 import stepgraph
 
 assert Path(stepgraph.__file__).is_relative_to(sys.prefix), stepgraph.__file__
+assert requires("stepgraph") == [f"torch=={torch.__version__.partition('+')[0]}"]
 file = Path("step.yaml")
 file.write_text(
     "data: {random: {x: [4], y: [1]}, rows: 16, target: y, batch: 16}\n"
