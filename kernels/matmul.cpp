@@ -10,8 +10,8 @@
 #include <cublasLt.h>
 #include <fmt/format.h>
 
-#include "stepgraph/kernels/tf32.h"
 #include "stepgraph/support/cuda.h"
+#include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
@@ -135,6 +135,10 @@ bool MatmulPlatform::is_faulty(int32_t algorithm, const MatmulShape& shape) cons
   const int64_t leading = std::max({shape.out.leading, shape.left.leading, shape.right.leading});
   const int64_t bytes = leading * (shape.element == Element::f32 ? 4 : 2);
   return has_tensor_memory || (capability == 90 && bytes > std::numeric_limits<int32_t>::max());
+}
+
+bool MatmulPlatform::has_faulty_algorithm() const {
+  return is_faulty(66, {});
 }
 
 struct Matmul::Descriptors {

@@ -66,6 +66,8 @@ struct MatmulPlatform {
   std::string key() const;
   /// Whether cuBLAS's release notes say that this algorithm may give a wrong result here.
   bool is_faulty(int32_t algorithm, const MatmulShape& shape) const;
+  /// Whether one may do so for any shape, small ones too.
+  bool has_faulty_algorithm() const;
 };
 
 class Matmul {

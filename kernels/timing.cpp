@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "stepgraph/kernels/matmul.h"
-#include "stepgraph/kernels/sources.h"
-#include "stepgraph/support/checksum.h"
-
 namespace stepgraph {
 namespace {
 
@@ -30,12 +26,6 @@ CudaGraph capture(const std::function<void(cudaStream_t)>& launch, int repeats,
 }
 
 }  // namespace
-
-std::string timing_platform() {
-  uint32_t checksum = 0;
-  for (const DeviceSource& source : device_sources()) checksum = crc32c(source.text, checksum);
-  return MatmulPlatform::current().key() + ", device code " + std::to_string(checksum);
-}
 
 // The launches are queued together, so that only the first, which does not count, waits for the
 // host.

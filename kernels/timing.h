@@ -1,15 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <string>
 
 #include "stepgraph/support/cuda.h"
 
 namespace stepgraph {
-
-/// The current GPU, cuBLASLt, the TF32 override and the device code, for which a remembered time
-/// holds.
-std::string timing_platform();
 
 /// The least of a few GPU times of what `launch` puts on `stream`, in microseconds. It waits for
 /// them.

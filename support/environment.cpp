@@ -146,6 +146,10 @@ Environment Environment::read() {
   return environment;
 }
 
+bool is_tf32_allowed() {
+  return text("NVIDIA_TF32_OVERRIDE") != "0";
+}
+
 std::map<std::string, std::string> inherited_variables() {
   std::map<std::string, std::string> variables;
   for (char* const* entry = environ; *entry != nullptr; ++entry) {

@@ -38,6 +38,10 @@ struct Environment {
   static Environment read();
 };
 
+/// False if NVIDIA_TF32_OVERRIDE is 0, which forbids TF32 in cuBLAS and cuDNN, and so in our
+/// kernels.
+bool is_tf32_allowed();
+
 /// Every variable of this process, to hand on to a child.
 std::map<std::string, std::string> inherited_variables();
 

@@ -14,10 +14,8 @@
 #include "stepgraph/graphs/plan/search.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/text.h"
-#include "stepgraph/kernels/disk_cache.h"
-#include "stepgraph/kernels/timing.h"
+#include "stepgraph/kernels/autotune_cache.h"
 #include "stepgraph/support/checksum.h"
-#include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/stopwatch.h"
 
@@ -31,8 +29,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SearchResult, candidate, trials)
 namespace {
 
 using nlohmann::json;
-
-constexpr int entry_version = 1;  // raise it with a change to the candidates or to what is stored
 
 class Measurement {
  public:
@@ -54,7 +50,7 @@ class Measurement {
   }
 
   Measured run() && {
-    const DiskCache cache(Environment::read().cache_folder);
+    const AutotuneCache cache(context_.device.is_cuda());
     const std::string key = cache_key();
     const std::optional<std::string> found = cache.find(key);
     json entry = found ? json::parse(*found) : json();
@@ -75,11 +71,10 @@ class Measurement {
   bool on_any_rank(bool holds) const { return largest_of_ranks(holds ? 1 : 0, communicators_) > 0; }
 
   std::string cache_key() const {
-    std::string key = fmt::format("topology {} on {}, {}, {} s, without {}, {}\n", entry_version,
-                                  context_.device.is_cuda() ? timing_platform() : "the CPU",
-                                  json(space_.given).dump(), given_.streams.budget_s,
-                                  fmt::join(context_.options.passes.disabled, " "),
-                                  context_.options.exclusive_weights);
+    std::string key =
+        fmt::format("topology for {}, {} s, without {}, {}\n", json(space_.given).dump(),
+                    given_.streams.budget_s, fmt::join(context_.options.passes.disabled, " "),
+                    context_.options.exclusive_weights);
     for (const auto& group : communicators_)
       key += fmt::format("rank {} of {}\n", group->rank(), group->size());
     return key + to_text(variant_.recorded.program);

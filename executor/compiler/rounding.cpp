@@ -9,7 +9,7 @@
 
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
-#include "stepgraph/kernels/tf32.h"
+#include "stepgraph/support/environment.h"
 
 namespace stepgraph {
 namespace {

@@ -60,7 +60,7 @@ std::vector<at::Tensor> running_statistics(const Recording& recording) {
 bool may_run_faulty_matmul(const Program& program) {
   const auto is_atens = [](const Node& node) { return has_trait(node.op, Trait::cublas); };
   return std::ranges::any_of(program.nodes, is_atens) &&
-         MatmulPlatform::current().is_faulty(66, {});
+         MatmulPlatform::current().has_faulty_algorithm();
 }
 
 bool is_guarded(const Node& node) {

@@ -13,6 +13,9 @@ using loops::Instruction;
 using loops::Loop;
 using loops::Op;
 
+/// The calls that a pass looks back or ahead over, which keeps it linear.
+inline constexpr int window = 256;
+
 /// Memory that a call reads or writes. An Effect counts as a buffer with a negative number.
 struct Touch {
   View view;

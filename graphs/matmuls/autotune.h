@@ -9,12 +9,10 @@
 namespace stepgraph::matmuls {
 
 using fusion::Rewriter;
+using fusion::window;
 using loops::Instruction;
 using loops::Loop;
 using loops::Op;
-
-/// The calls that a pass looks ahead over, which keeps it linear.
-inline constexpr int window = 256;
 
 /// One call in place of some entries.
 struct Candidate {

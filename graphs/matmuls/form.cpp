@@ -6,7 +6,7 @@
 #include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/matmuls/tiles.h"
 #include "stepgraph/graphs/program/own_calls.h"
-#include "stepgraph/kernels/tf32.h"
+#include "stepgraph/support/environment.h"
 
 namespace stepgraph {
 namespace {

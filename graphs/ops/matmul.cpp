@@ -2,18 +2,15 @@
 // its operands. The choice is kept for the process, and on disk.
 #include "stepgraph/kernels/matmul.h"
 
-#include <cstring>
 #include <limits>
 #include <mutex>
 
 #include <ATen/ATen.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <fmt/format.h>
 #include <torch/library.h>
 
 #include "stepgraph/graphs/tensors/bridge.h"
-#include "stepgraph/kernels/disk_cache.h"
-#include "stepgraph/kernels/tf32.h"
+#include "stepgraph/kernels/autotune_cache.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/environment.h"
@@ -21,7 +18,6 @@
 namespace stepgraph {
 namespace {
 
-constexpr int choice_version = 3;  // raise it with a change to Choice or to the candidates
 constexpr int most_candidates = 12;
 constexpr double worthwhile = 0.98;  // a later candidate has to win by more than noise
 
@@ -129,30 +125,17 @@ Choice fastest(const Tensors& tensors) {
   return best;
 }
 
-Choice remembered_or_fastest(const Tensors& tensors, const std::string& shape) {
-  const DiskCache cache(Environment::read().cache_folder);
-  const std::string key =
-      fmt::format("choice {}, {}, {}", choice_version, MatmulPlatform::current().key(), shape);
-  Choice choice;
-  if (const auto entry = cache.find(key); entry && entry->size() == sizeof(choice)) {
-    std::memcpy(static_cast<void*>(&choice), entry->data(), sizeof(choice));
-    return choice;
-  }
-  choice = fastest(tensors);
-  cache.store(key, std::string(reinterpret_cast<const char*>(&choice), sizeof(choice)));
-  return choice;
-}
-
 Choice choose(const Tensors& tensors) {
   if (current_math_mode().deterministic) return favourite(tensors);
-  static std::mutex mutex;
-  static std::map<std::pair<int, std::string>, Choice> choices;
-  const std::pair<int, std::string> key(tensors.out.get_device(),
-                                        shape_of(tensors, tensors.relu).key());
+  static std::mutex mutex;  // two timings at once would disturb each other
   const std::scoped_lock lock(mutex);
-  if (const auto known = choices.find(key); known != choices.end()) return known->second;
+  const AutotuneCache cache;
+  const std::string key = "algorithm for " + shape_of(tensors, tensors.relu).key();
+  if (const auto known = cache.find_plain<Choice>(key)) return *known;
   if (is_capturing(c10::cuda::getCurrentCUDAStream())) return favourite(tensors);
-  return choices[key] = remembered_or_fastest(tensors, key.second);
+  const Choice choice = fastest(tensors);
+  cache.store_plain(key, choice);
+  return choice;
 }
 
 void run_matmul(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right,

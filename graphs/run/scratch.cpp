@@ -1,21 +1,18 @@
 #include "stepgraph/graphs/run/scratch.h"
 
-#include <charconv>
 #include <cmath>
 #include <map>
 #include <unordered_map>
 
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/zeros.h>
-#include <fmt/format.h>
 
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/loops/kernel.h"
 #include "stepgraph/graphs/plan/heap.h"
 #include "stepgraph/graphs/program/text.h"
-#include "stepgraph/kernels/disk_cache.h"
+#include "stepgraph/kernels/autotune_cache.h"
 #include "stepgraph/kernels/timing.h"
-#include "stepgraph/support/environment.h"
 #include "stepgraph/torch_compat/capture.h"
 
 namespace stepgraph {
@@ -36,19 +33,18 @@ double time_call(const Scratch& scratch, GraphPool& pool) {
 
 std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector<Buffer>& buffers,
                                c10::Device gpu) {
-  const DiskCache cache(Environment::read().cache_folder);
-  const std::string prefix = fmt::format("time on {}\n", timing_platform());
+  const AutotuneCache cache;
   std::vector<std::string> keys;
   std::map<std::string, double> times;
   std::vector<std::pair<std::string, Program>> missing;
   std::vector<KernelSource> sources;
   for (const Node& node : nodes) {
     Program single = alone(node, buffers);
-    const std::string& key = keys.emplace_back(prefix + to_text(single));
+    const std::string& key = keys.emplace_back("time of " + to_text(single));
     const auto [time, is_new] = times.try_emplace(key);
     if (!is_new) continue;
-    if (const std::optional<std::string> known = cache.find(key)) {
-      std::from_chars(known->data(), known->data() + known->size(), time->second);
+    if (const auto known = cache.find_plain<double>(key)) {
+      time->second = *known;
       continue;
     }
     missing.emplace_back(key, std::move(single));
@@ -59,7 +55,7 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
   for (auto& [key, single] : missing) {
     try {
       times[key] = time_call(Scratch(std::move(single), gpu, Scratch::Fill::numbers), pool);
-      cache.store(key, fmt::format("{}", times[key]));
+      cache.store_plain(key, times[key]);
     } catch (const c10::OutOfMemoryError&) {
       times[key] = HUGE_VAL;  // as for a lookup in a table that fits only once
     }
