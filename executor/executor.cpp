@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/executor/common/failures.h"
+#include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/capture.h"
 #include "stepgraph/executor/compiler/check.h"

@@ -1,7 +1,6 @@
 #include "stepgraph/executor/compiler/agreement.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <set>
 #include <unordered_set>
@@ -184,26 +183,6 @@ void compare(std::vector<Claim>& claims, const Membership& membership) {
   }
 }
 
-// Without a group of all ranks, a value may have to pass through each of the others.
-nlohmann::json greatest(nlohmann::json own,
-                        const std::vector<std::shared_ptr<Communicator>>& communicators) {
-  int rounds = std::numeric_limits<int>::max();
-  for (const auto& communicator : communicators) {
-    const Membership& group = communicator->engine().membership();
-    rounds = std::min(rounds, group.world_size > group.size ? group.world_size - 1 : 1);
-  }
-  for (int round = 0; round < rounds && !communicators.empty(); ++round) {
-    for (const auto& communicator : communicators) {
-      std::string encoded;
-      nlohmann::json::to_cbor(own, encoded);  // text has no infinity
-      for (const std::string& bytes : communicator->engine().exchange(agreement_purpose, encoded)) {
-        own = std::max(own, nlohmann::json::from_cbor(bytes));
-      }
-    }
-  }
-  return own;
-}
-
 }  // namespace
 
 void compare_collectives(const DryRun::Uses& uses, const Program& recorded,
@@ -226,35 +205,6 @@ void confirm_compiled(const DryRun::Uses& uses) {
   for (const auto& [id, use] : uses) {
     if (use.takes_part) use.communicator->engine().exchange(agreement_purpose, "");
   }
-}
-
-bool any_rank(bool yes, const std::vector<std::shared_ptr<Communicator>>& communicators) {
-  for (const auto& communicator : communicators) {
-    yes =
-        std::ranges::count(communicator->engine().exchange("prepare", yes ? "yes" : ""), "yes") > 0;
-  }
-  return yes;
-}
-
-double largest_of_ranks(double own,
-                        const std::vector<std::shared_ptr<Communicator>>& communicators) {
-  return greatest(own, communicators).get<double>();
-}
-
-std::optional<Comparison> failure_of_ranks(
-    const std::optional<Comparison>& own,
-    const std::vector<std::shared_ptr<Communicator>>& communicators) {
-  nlohmann::json failure;
-  if (own) {
-    const Membership* group =
-        communicators.empty() ? nullptr : &communicators[0]->engine().membership();
-    failure = {own->what,         own->error,
-               own->bound,        own->tensor,
-               own->tensor_error, group != nullptr ? group->world_rank(group->rank) : 0};
-  }
-  failure = greatest(std::move(failure), communicators);
-  if (failure.is_null()) return std::nullopt;
-  return Comparison{failure[0], failure[1], failure[2], failure[3], failure[4], 1, failure[5]};
 }
 
 void excuse_from_agreement(const std::string& error) {

@@ -6,7 +6,6 @@
 #include <ATen/core/Tensor.h>
 
 #include "stepgraph/collectives/step.h"
-#include "stepgraph/executor/common/comparison.h"
 #include "stepgraph/graphs/program/program.h"
 
 namespace stepgraph {
@@ -17,15 +16,6 @@ namespace stepgraph {
 /// Throws CompileError on all ranks, naming the first difference, unless they have compiled the
 /// same collectives and have the same replicated tensors.
 void compare_collectives(const DryRun::Uses& uses, const Program& recorded, const Program& planned);
-/// Whether any rank of these communicators says yes.
-bool any_rank(bool yes, const std::vector<std::shared_ptr<Communicator>>& communicators);
-/// The largest of the ranks' numbers.
-double largest_of_ranks(double own,
-                        const std::vector<std::shared_ptr<Communicator>>& communicators);
-/// One of the ranks' failures, the same on all, if any has one.
-std::optional<Comparison> failure_of_ranks(
-    const std::optional<Comparison>& own,
-    const std::vector<std::shared_ptr<Communicator>>& communicators);
 
 /// Waits until all ranks have their graphs.
 void confirm_compiled(const DryRun::Uses& uses);

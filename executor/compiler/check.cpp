@@ -7,6 +7,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/tensors/bridge.h"
@@ -163,29 +164,18 @@ void Checker::replay() {
   });
 }
 
-Checker::Distances Checker::distances(const Outcome& actual) const {
+Distances Checker::distances(const Outcome& actual) const {
   const std::vector<at::Tensor>& expected = expected_->tensors;
-  std::vector<at::Tensor> products;
-  products.reserve(items_.size());
+  std::vector<Pair> pairs(items_.size());
   for (size_t i = 0; i < items_.size(); ++i) {
-    Pair pair{actual.tensors[i], expected[i]};
+    Pair& pair = pairs[i] = {actual.tensors[i], expected[i]};
     if (items_[i].kind == Kind::updates) pair.start = (start_ ? *start_ : original_).tensors[i];
     if (const std::optional<size_t> moment = items_[i].moment) {
       pair.actual_moment = actual.tensors[*moment];
       pair.expected_moment = expected[*moment];
     }
-    products.push_back(inner_products(pair));
   }
-  Distances found;
-  if (products.empty()) return found;
-  const at::Tensor table = at::stack(products).cpu();
-  for (size_t i = 0; i < items_.size(); ++i) {
-    const double* row = table.const_data_ptr<double>() + 3 * i;
-    const double size = found.sizes.emplace_back(std::sqrt(row[2]));
-    const double whole = found.whole.emplace_back(std::sqrt(row[0]));
-    found.along.push_back(std::isinf(whole) || size == 0 ? whole : std::abs(row[1]) / size);
-  }
-  return found;
+  return distances_of(pairs);
 }
 
 // Each tensor is held to its own bound. Some gradients are nothing but rounding, so the size and
@@ -230,10 +220,9 @@ std::vector<Comparison> Checker::comparisons() const {
 }
 
 std::optional<Comparison> Checker::failure() const {
-  const std::vector<Comparison> all = comparisons();
+  const std::vector<Comparison> all = worst_of_ranks(comparisons(), variant_.collectives.shared());
   const auto failed = std::ranges::find_if_not(all, &Comparison::passed);
-  return failure_of_ranks(failed != all.end() ? std::optional(*failed) : std::nullopt,
-                          variant_.collectives.shared());
+  return failed != all.end() ? std::optional(*failed) : std::nullopt;
 }
 
 std::optional<Comparison> Checker::failure_beyond_rounding() {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "stepgraph/executor/common/comparison.h"
+#include "stepgraph/executor/common/distance.h"
 #include "stepgraph/executor/compiler/rounding.h"
 #include "stepgraph/executor/compiler/state.h"
 
@@ -39,12 +40,6 @@ class Checker {
   struct Outcome {
     std::vector<at::Tensor> tensors;
     std::vector<at::Tensor> generators;
-  };
-  // L2 norms, by item.
-  struct Distances {
-    std::vector<double> whole;
-    std::vector<double> along;  // the part of it that makes the expected tensor longer or shorter
-    std::vector<double> sizes;  // of the expected tensors
   };
   using Run = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 

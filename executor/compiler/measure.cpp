@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/trial.h"
 #include "stepgraph/graphs/plan/search.h"

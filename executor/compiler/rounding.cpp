@@ -1,12 +1,11 @@
 #include "stepgraph/executor/compiler/rounding.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
 
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 
+#include "stepgraph/executor/common/distance.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/support/environment.h"
@@ -14,52 +13,12 @@
 namespace stepgraph {
 namespace {
 
-constexpr int64_t chunk_size = int64_t{1} << 22;  // elements, which bounds the temporaries
-
 constexpr Rounding float64{0x1p-49, 1e-12, 1e-11};
 constexpr Rounding float32{0x1p-20, 1e-5, 1e-4};
 constexpr Rounding ten_bits{0x1p-12, 0x1p-10, 0x1p-8};  // tf32 and fp16
 constexpr Rounding bfloat16{0x1p-9, 0x1p-7, 0x1p-6};
 
-// The largest gap between neighbours, as a share of them.
-double epsilon_of(at::ScalarType type) {
-  if (type == at::kBFloat16) return 0x1p-7;
-  if (type == at::kHalf) return 0x1p-10;
-  return type == at::kFloat ? 0x1p-23 : 0x1p-52;
-}
-
 constexpr auto narrow_sums = at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK;
-constexpr double infinity = std::numeric_limits<double>::infinity();
-
-at::Tensor as_real_vector(const at::Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  return (tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor).reshape(-1);
-}
-
-// The step of Adam is a moment over the root of another, and each carries the gradient's error.
-at::Tensor explained_error(const Pair& pair, double epsilon) {
-  at::Tensor rounded_away = 2 * epsilon * pair.expected.abs();
-  if (!pair.actual_moment.defined()) return rounded_away;
-  const at::Tensor share =
-      ((pair.actual_moment - pair.expected_moment) / pair.expected_moment).abs_().nan_to_num_(0);
-  const at::Tensor step =
-      at::maximum((pair.actual - pair.start).abs_(), (pair.expected - pair.start).abs_());
-  return rounded_away + 2 * share.clamp_max_(1) * step;
-}
-
-at::Tensor inner_products_of_chunk(const Pair& pair, double epsilon) {
-  const auto& [actual, expected, start, actual_moment, expected_moment] = pair;
-  at::Tensor error = (actual - expected).nan_to_num_(infinity, infinity, -infinity);
-  error.masked_fill_(actual.eq(expected) | (actual.isnan() & expected.isnan()), 0);
-  if (start.defined()) {
-    const at::Tensor explained = explained_error(pair, epsilon).nan_to_num_(0, 0);
-    error = (error.abs() - explained).clamp_min_(0).copysign_(error);
-  }
-  error = error.to(at::kDouble);
-  const at::Tensor value =
-      (start.defined() ? expected - start : expected).nan_to_num(0, 0, 0).to(at::kDouble);
-  return at::stack({error.square().sum(), (error * value).sum(), value.square().sum()});
-}
 
 }  // namespace
 
@@ -120,24 +79,6 @@ WidePartialSums::WidePartialSums()
 WidePartialSums::~WidePartialSums() {
   if (bf16_was_narrow_) at::globalContext().setAllowBF16ReductionCuBLAS(true);
   if (fp16_was_narrow_) at::globalContext().setAllowFP16ReductionCuBLAS(true);
-}
-
-at::Tensor inner_products(const Pair& pair) {
-  const std::array all{as_real_vector(pair.actual), as_real_vector(pair.expected),
-                       as_real_vector(pair.start), as_real_vector(pair.actual_moment),
-                       as_real_vector(pair.expected_moment)};
-  const at::Tensor& actual = all[0];
-  const auto options = actual.options().dtype(
-      actual.is_floating_point() && actual.element_size() <= 4 ? at::kFloat : at::kDouble);
-  at::Tensor sums = at::zeros({3}, options.dtype(at::kDouble));
-  for (int64_t start = 0; start < actual.numel(); start += chunk_size) {
-    const auto chunk = [&](size_t i) {
-      return all[i].defined() ? all[i].slice(0, start, start + chunk_size).to(options) : all[i];
-    };
-    sums += inner_products_of_chunk({chunk(0), chunk(1), chunk(2), chunk(3), chunk(4)},
-                                    epsilon_of(actual.scalar_type()));
-  }
-  return sums;
 }
 
 }  // namespace stepgraph

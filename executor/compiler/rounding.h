@@ -40,22 +40,4 @@ class WidePartialSums {
   bool fp16_was_narrow_;
 };
 
-/// One tensor as a run has left it, and as eager has. Only `actual` has to be on the device.
-struct Pair {
-  at::Tensor actual;
-  at::Tensor expected;
-  at::Tensor start;  ///< for a weight, whose change is what counts
-  /// Its first moments, if they lie in memory as it does.
-  at::Tensor actual_moment;
-  at::Tensor expected_moment;
-};
-
-/// The three sums of products that the error and the expected value make, as float64 on the device:
-/// error with error, error with expected, and expected with expected.
-///
-/// Equal infinities, and two NaNs, do not differ. A weight's error is without what storing it may
-/// round away, and without what the error of its moment explains: Adam makes a full step of either
-/// sign of a gradient near 0.
-at::Tensor inner_products(const Pair& pair);
-
 }  // namespace stepgraph

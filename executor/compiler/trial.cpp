@@ -5,6 +5,7 @@
 
 #include <ATen/ATen.h>
 
+#include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/state.h"
 #include "stepgraph/executor/compiler/step_runs.h"

@@ -17,30 +17,6 @@
 namespace stepgraph::reference {
 namespace {
 
-// Of two sums of squares. Equal tensors have none, even if they are zero.
-double relative_error(double difference, double size) {
-  const double error = difference == 0 ? 0 : std::sqrt(difference / size);
-  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
-}
-
-// Each of `expected`, with its namesake in `actual`.
-Tensors namesakes(const Tensors& actual, const Tensors& expected) {
-  std::unordered_map<std::string, at::Tensor> by_name;
-  for (const auto& [name, tensor] : actual) by_name.emplace(name, tensor);
-  Tensors found;
-  for (const NamedTensor& wanted : expected) {
-    const at::Tensor& tensor = by_name[wanted.name];
-    if (!tensor.defined() || tensor.sizes() != wanted.tensor.sizes()) {
-      throw Error(
-          fmt::format("The replay and eager disagree on whether \"{}\" exists, or on its "
-                      "shape. This is a bug in stepgraph.",
-                      wanted.name));
-    }
-    found.push_back({wanted.name, tensor});
-  }
-  return found;
-}
-
 // Visits the name and the optimizer's state of each parameter that has had an update.
 template <typename Visit>
 void for_each_state(Job& job, const Visit& visit) {
@@ -64,33 +40,6 @@ void clip(const std::vector<at::Tensor>& parameters, double limit) {
 }
 
 }  // namespace
-
-Comparison compare(std::string what, const Tensors& actual, const Tensors& expected, double bound) {
-  Comparison comparison{.what = std::move(what), .bound = bound};
-  if (expected.empty()) return comparison;
-  const c10::NoGradGuard no_grad;
-  const Tensors found = namesakes(actual, expected);
-  std::vector<at::Tensor> norms;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const at::Tensor exact = expected[i].tensor.to(at::kDouble);
-    norms.push_back((found[i].tensor.to(at::kDouble) - exact).norm());
-    norms.push_back(exact.norm());
-  }
-  const at::Tensor squares = at::stack(norms).cpu().square().view({-1, 2});
-  const auto difference = squares.select(1, 0);
-  const auto size = squares.select(1, 1);
-  comparison.error = relative_error(difference.sum().item<double>(), size.sum().item<double>());
-  if (comparison.passed()) return comparison;
-
-  // The tensors share out the bound, half by size and half evenly. So one of them is past its
-  // share, and none is blamed for being nothing but rounding noise.
-  const at::Tensor share = (size + size.nan_to_num().mean()) * (bound * bound / 2);
-  const auto first = difference.le(share).logical_not().to(at::kInt).argmax().item<int64_t>();
-  comparison.tensor = expected[first].name;
-  comparison.tensor_error =
-      relative_error(difference[first].item<double>(), size[first].item<double>());
-  return comparison;
-}
 
 void copy_values(const Tensors& to, const Tensors& from) {
   const c10::NoGradGuard no_grad;

@@ -1,19 +1,17 @@
-// What `verify` holds a replay against, and how it measures the distance.
+// What `verify` holds a replay against.
 #pragma once
 
 #include <map>
 #include <string>
 #include <vector>
 
+#include "stepgraph/executor/common/distance.h"
 #include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/verify.h"
 
 namespace stepgraph::reference {
 
 using Tensors = std::vector<NamedTensor>;
-
-/// The relative L2 error of all `actual` together. Tensors are matched by name.
-Comparison compare(std::string what, const Tensors& actual, const Tensors& expected, double bound);
 
 void copy_values(const Tensors& to, const Tensors& from);
 

@@ -8,21 +8,18 @@
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
-#include <nlohmann/json.hpp>
 #include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/reference.h"
 
 namespace stepgraph {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Comparison, what, error, bound, tensor, tensor_error, step, rank)
-
 namespace {
 
-using reference::compare;
 using reference::Results;
 using reference::Tensors;
 
@@ -50,9 +47,9 @@ Inputs with_dropout(Inputs inputs, bool dropout) {
 }
 
 // Two jobs from one file: one is only compiled, and the other meets nothing but eager libtorch.
-class Pair {
+class SideBySide {
  public:
-  Pair(const std::filesystem::path& file, const JobOptions& options)
+  SideBySide(const std::filesystem::path& file, const JobOptions& options)
       : eager_(Job::load(file, options)), compiled_(Job::load(file, eager_->beside(options))) {
     if (eager_->file().precision != Precision::float32) exact_.emplace(*eager_);
     dropout_settings_ = {eager_->model().has_dropout()};
@@ -69,8 +66,8 @@ class Pair {
       }
     }
   }
-  Pair(const Pair&) = delete;
-  Pair& operator=(const Pair&) = delete;
+  SideBySide(const SideBySide&) = delete;
+  SideBySide& operator=(const SideBySide&) = delete;
 
   Job& eager() { return *eager_; }
 
@@ -213,32 +210,19 @@ class Pair {
   std::vector<Comparison> comparisons_;
 };
 
-std::vector<Comparison> of_all_ranks(const std::vector<Comparison>& own, const Job& job) {
-  if (!job.communicator()) return own;
-  std::string encoded;
-  nlohmann::json::to_cbor(own, encoded);  // text has no infinity
-  std::vector<Comparison> all;
-  int rank = 0;
-  for (const std::string& theirs : job.communicator()->exchange(encoded)) {
-    for (const nlohmann::json& entry : nlohmann::json::from_cbor(theirs)) {
-      all.emplace_back(entry.get<Comparison>()).rank = rank;
-    }
-    ++rank;
-  }
-  return all;
-}
-
 }  // namespace
 
 VerifyReport verify(const std::filesystem::path& file, const JobOptions& options, int64_t steps) {
   if (steps < 1) throw InputError("verify needs 1 or more steps to compare.");
-  Pair pair(file, options);
-  Job& job = pair.eager();
+  SideBySide both(file, options);
+  Job& job = both.eager();
   const c10::DeviceGuard on_device(job.device());
   const std::vector<std::vector<Inputs>> examples = job.example_steps();
+  const Communicators ranks =
+      job.communicator() ? Communicators{job.communicator()} : Communicators();
   VerifyReport report;
   const auto check = [&](const std::vector<Inputs>& inputs) {
-    report.add_step(of_all_ranks(pair.compare_step(inputs), job));
+    report.add_step(worst_of_ranks(both.compare_step(inputs), ranks));
   };
   while (report.steps < steps && !report.failure) check(job.next_step());
   for (size_t i = 1; i < examples.size() && !report.failure; ++i) check(examples[i]);

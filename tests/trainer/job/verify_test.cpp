@@ -85,8 +85,8 @@ Fault change_constant(const std::string& op, double from, double to) {
 TEST(Compare, BlamesTheFirstTensorThatMatters) {
   const auto one = [](double value) { return at::full({4}, value); };
   const Comparison comparison =
-      reference::compare("all", {{"noise", one(2e-9)}, {"wrong", one(1.5)}, {"worse", one(0)}},
-                         {{"noise", one(1e-9)}, {"wrong", one(1)}, {"worse", one(1)}}, 1e-4);
+      compare("all", {{"noise", one(2e-9)}, {"wrong", one(1.5)}, {"worse", one(0)}},
+              {{"noise", one(1e-9)}, {"wrong", one(1)}, {"worse", one(1)}}, 1e-4);
   EXPECT_NEAR(comparison.error, std::sqrt(1.25 / 2), 1e-6);
   EXPECT_EQ(comparison.tensor, "wrong");
   EXPECT_NEAR(comparison.tensor_error, 0.5, 1e-6);
@@ -94,8 +94,7 @@ TEST(Compare, BlamesTheFirstTensorThatMatters) {
 
 TEST(Compare, PassesZerosOnlyIfEqualAndNeverNaN) {
   const auto passes = [](double actual, double expected, double bound) {
-    return reference::compare("", {{"x", at::full({2}, actual)}}, {{"x", at::full({2}, expected)}},
-                              bound)
+    return compare("", {{"x", at::full({2}, actual)}}, {{"x", at::full({2}, expected)}}, bound)
         .passed();
   };
   EXPECT_TRUE(passes(0, 0, 0));
