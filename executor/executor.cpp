@@ -115,13 +115,6 @@ struct Executor::State {
     }
   }
 
-  Variant* find(const Inputs& inputs) const {
-    for (const auto& variant : variants) {
-      if (variant->signature.matches(inputs)) return variant.get();
-    }
-    return nullptr;
-  }
-
   std::vector<std::shared_ptr<Communicator>> shared_communicators() const {
     std::vector<std::shared_ptr<Communicator>> all;
     for (const auto& variant : variants)
@@ -142,9 +135,8 @@ struct Executor::State {
   }
 
   Variant* prepared(const Inputs& inputs) const {
-    if (Variant* variant = find(inputs)) return variant;
-    throw InputError(variants[0]->signature.explain(inputs) +
-                     ". To add a graph for such inputs, call prepare with them.");
+    if (const std::optional<size_t> found = selector.find(inputs)) return variants[*found].get();
+    throw InputError(selector.explain(inputs));
   }
 
   // Tensors that have got other memory since the last replay may need a new capture.
@@ -237,6 +229,7 @@ struct Executor::State {
   std::shared_ptr<BatchSource> source;  // first, since it may own the optimizers
   StepContext context;
   std::vector<std::unique_ptr<Variant>> variants;
+  Selector selector;
   LaunchQueue queue;
   Inputs last_inputs;
   int64_t replays = 0;
@@ -269,12 +262,14 @@ void Executor::prepare(const Inputs& example) {
   const std::scoped_lock lock(state_->mutex);
   state_->refuse_nesting();
   // Where the inputs are new to one rank alone, the others compile along, so that all can compare.
-  const bool is_new = state_->find(example) == nullptr;
+  const bool is_new = !state_->selector.find(example);
   if (!any_rank(is_new, state_->shared_communicators())) return;
   synchronize();
   for (const auto& variant : state_->variants) variant->outside.check();
   std::unique_ptr<Variant> variant = compile_variant(state_->context, example);
-  if (is_new) state_->variants.push_back(std::move(variant));
+  if (!is_new) return;
+  state_->selector.add(variant->signature, state_->variants.size());
+  state_->variants.push_back(std::move(variant));
 }
 
 Replay Executor::replay(const Inputs& inputs) {
@@ -373,6 +368,7 @@ void Executor::between_replays(const std::function<bool()>& change) {
   const std::scoped_lock lock(state_->mutex);
   synchronize();
   if (!change()) return;
+  state_->selector = {};
   state_->variants.clear();
   for (const Inputs& example : state_->source->examples()) prepare(example);
 }

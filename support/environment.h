@@ -38,8 +38,7 @@ struct Environment {
   static Environment read();
 };
 
-/// False if NVIDIA_TF32_OVERRIDE is 0, which forbids TF32 in cuBLAS and cuDNN, and so in our
-/// kernels.
+/// False if NVIDIA_TF32_OVERRIDE is 0, which turns TF32 off whatever torch's switches say.
 bool is_tf32_allowed();
 
 /// Every variable of this process, to hand on to a child.

@@ -220,9 +220,11 @@ std::vector<Comparison> Checker::comparisons() const {
 }
 
 std::optional<Comparison> Checker::failure() const {
-  const std::vector<Comparison> all = worst_of_ranks(comparisons(), variant_.collectives.shared());
+  std::vector<Comparison> all = worst_of_ranks(comparisons(), variant_.collectives.shared());
   const auto failed = std::ranges::find_if_not(all, &Comparison::passed);
-  return failed != all.end() ? std::optional(*failed) : std::nullopt;
+  if (failed == all.end()) return std::nullopt;
+  failed->step = 1;
+  return *failed;
 }
 
 std::optional<Comparison> Checker::failure_beyond_rounding() {

@@ -1,5 +1,8 @@
 #include "stepgraph/executor/compiler/signature.h"
 
+#include <algorithm>
+#include <ranges>
+
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
@@ -47,9 +50,11 @@ std::string Signature::describe(const Expected& expected) {
              : "an undefined, sparse or nested tensor";
 }
 
-std::optional<size_t> Signature::first_difference(const Inputs& inputs) const {
-  if (inputs.size() != expected_.size()) return expected_.size();
-  for (size_t i = 0; i < expected_.size(); ++i) {
+std::vector<size_t> Signature::differences(const Inputs& inputs, size_t most) const {
+  std::vector<size_t> found;
+  if (inputs.size() != expected_.size()) found.assign(inputs.size() + 1, inputs.size());
+  for (size_t i = 0;
+       i < expected_.size() && inputs.size() == expected_.size() && found.size() < most; ++i) {
     const Expected& expected = expected_[i];
     const c10::IValue& value = inputs[i];
     const bool same = expected.type
@@ -57,19 +62,48 @@ std::optional<size_t> Signature::first_difference(const Inputs& inputs) const {
                                 value.toTensor().scalar_type() == *expected.type &&
                                 value.toTensor().sizes() == at::IntArrayRef(expected.sizes)
                           : !value.isTensor() && value == expected.value;
-    if (!same) return i;
+    if (!same) found.push_back(i);
+  }
+  return found;
+}
+
+void Selector::add(Signature signature, size_t variant, std::function<bool()> holds) {
+  entries_.push_back({std::move(signature), variant, std::move(holds)});
+}
+
+std::optional<size_t> Selector::find(const Inputs& inputs) const {
+  for (const auto& [signature, variant, holds] : entries_) {
+    if (signature.matches(inputs) && (!holds || holds())) return variant;
   }
   return std::nullopt;
 }
 
-std::string Signature::explain(const Inputs& inputs) const {
-  const size_t index = *first_difference(inputs);
-  if (index == expected_.size()) {
-    return fmt::format("There are {} inputs, and the step was compiled for {}", inputs.size(),
-                       index);
+std::optional<size_t> Selector::find_unguarded(const Inputs& inputs) const {
+  for (const Entry& entry : std::views::reverse(entries_)) {
+    if (entry.signature.matches(inputs)) return entry.variant;
   }
-  return fmt::format("Input {} is {}, and the step was compiled for {}", index,
-                     describe(expect(inputs[index])), describe(expected_[index]));
+  return std::nullopt;
+}
+
+std::string Selector::explain(const Inputs& inputs, const std::vector<std::string>& names) const {
+  constexpr std::string_view advice = "To add a graph for such inputs, call prepare with them.";
+  if (entries_.empty())
+    return "The executor has no graph, since compiling it again has failed. Make a new one.";
+  const auto differences = [&](const Entry& entry) {
+    return entry.signature.differences(inputs, inputs.size());
+  };
+  const Entry& closest = *std::ranges::min_element(
+      entries_, {}, [&](const Entry& entry) { return differences(entry).size(); });
+  const std::vector<Signature::Expected>& expected = closest.signature.expected_;
+  const size_t index = differences(closest).at(0);
+  if (index == inputs.size()) {
+    return fmt::format("There are {} inputs, and the step was compiled for {}. {}", index,
+                       expected.size(), advice);
+  }
+  return fmt::format("Input {} is {}, and the step was compiled for {}. {}",
+                     names.empty() ? std::to_string(index) : names[index],
+                     Signature::describe(Signature::expect(inputs[index])),
+                     Signature::describe(expected[index]), advice);
 }
 
 }  // namespace stepgraph

@@ -57,7 +57,7 @@ class Tracer {
     return fmt::vformat(info(value.op).cuda, operands);
   }
 
-  lower::Builder builder_{{1}, {0}};
+  lower::Builder builder_{View{.sizes = {1}, .strides = {1}}};
   std::vector<std::string> names_;
 };
 

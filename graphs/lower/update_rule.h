@@ -48,16 +48,16 @@ inline Value like(Value other, double number) {
   return other.like(number);
 }
 inline Value equals(Value a, double b) {
-  return apply(Op::eq, {a, a.like(b)});
+  return lower::apply(Op::eq, {a, a.like(b)});
 }
 inline Value maximum(Value a, Value b) {
-  return apply(Op::maximum, {a, b});
+  return lower::apply(Op::maximum, {a, b});
 }
 inline Value sqrt(Value a) {
-  return apply(Op::sqrt, {a});
+  return lower::apply(Op::sqrt, {a});
 }
 inline Value pow(Value a, Value b) {
-  return apply(Op::pow, {a, b});
+  return lower::apply(Op::pow, {a, b});
 }
 
 /// One element of each of an optimizer's moments. Those that it does not keep are null.

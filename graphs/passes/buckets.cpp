@@ -107,7 +107,7 @@ class Bucketer {
               .arguments = {{std::move(bucket.tensors)}},
               .effect = whole.effect,
               .math = whole.math,
-              .scope = fmt::format("{}.{}", bucket_scope, count_++)};
+              .scope = fmt::format("{}.{}", own_calls::bucket_scope, count_++)};
     node.arguments.insert(node.arguments.end(), whole.arguments.begin() + 1, whole.arguments.end());
     node.arguments[AllReduce::joined] = {bucket.joined};
     return node;

@@ -34,7 +34,4 @@ Program form_buckets(Program program, int64_t bucket_bytes);
 /// what they write.
 Program defer_updates(Program program);
 
-/// Bucket N's reduction has the scope `bucket.N`.
-inline constexpr std::string_view bucket_scope = "bucket";
-
 }  // namespace stepgraph

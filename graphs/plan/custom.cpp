@@ -6,9 +6,9 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/graphs/passes/passes.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/text.h"
+#include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
 namespace {
@@ -45,12 +45,12 @@ std::vector<int> named_nodes(const Program& program, const ScopeIndex& scopes, s
   if (backward) name.resize(name.size() - suffix.size());
   std::vector<int> nodes = scopes.inside(name);
   std::erase_if(nodes, [&](int node) { return program.nodes[node].backward != backward; });
-  if (nodes.empty() && within_scope(name, bucket_scope)) {
-    const size_t buckets = scopes.inside(std::string(bucket_scope)).size();
+  if (nodes.empty() && within_scope(name, own_calls::bucket_scope)) {
+    const size_t buckets = scopes.inside(std::string(own_calls::bucket_scope)).size();
     if (buckets > 0) {
       throw InputError(where, fmt::format("there is no {}: the last is {}.{}. Name an earlier "
                                           "bucket, or make the buckets smaller.",
-                                          name, bucket_scope, buckets - 1));
+                                          name, own_calls::bucket_scope, buckets - 1));
     }
   }
   return nodes;

@@ -65,6 +65,9 @@ inline constexpr std::string_view all_gather_op = "stepgraph::all_gather_";
 /// The scope of an update's calls, and of the all-gather that ends a sharded one.
 inline constexpr std::string_view optimizer_scope = "optimizer";
 
+/// Bucket N's reduction has the scope `bucket.N`.
+inline constexpr std::string_view bucket_scope = "bucket";
+
 inline const Argument::List& list_at(const Node& node, size_t place) {
   return *node.arguments[place].get<Argument::List>();
 }

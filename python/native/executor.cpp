@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/compiler/signature.h"
 #include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/profile.h"
 #include "stepgraph/graphs/program/text.h"
@@ -22,10 +23,15 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using Seconds = std::chrono::duration<double>;
 
-// Python chooses the variant, and its number follows the tensors.
-Inputs inputs_of(const py::tuple& tensors, int64_t variant) {
+Inputs inputs_of(const py::tuple& tensors) {
   Inputs inputs;
   for (const py::handle tensor : tensors) inputs.push_back(THPVariable_Unpack(tensor.ptr()));
+  return inputs;
+}
+
+// The variant's number follows the tensors. It stands for the structure and the guards.
+Inputs inputs_of(const py::tuple& tensors, int64_t variant) {
+  Inputs inputs = inputs_of(tensors);
   inputs.push_back(variant);
   return inputs;
 }
@@ -106,28 +112,39 @@ Replay replay(Executor& self, const py::tuple& tensors, int64_t variant) {
   return compiling([&] { return self.replay(inputs); });
 }
 
-// The usual call, with the least work: tensors alone, of the shapes that one variant has. It
-// returns the outputs, or None if the arguments or the guards do not fit. Python keeps both owners
-// alive.
-py::cpp_function shortcut(Executor& executor, const Guards& guards, const py::tuple& example,
-                          int64_t variant) {
-  std::vector<std::pair<at::ScalarType, std::vector<int64_t>>> expected;
-  for (const py::handle tensor : example) {
-    const at::Tensor& given = THPVariable_Unpack(tensor.ptr());
-    expected.emplace_back(given.scalar_type(), given.sizes().vec());
-  }
-  return py::cpp_function(
-      [&executor, &guards, expected, variant](const py::tuple& arguments) -> py::object {
-        if (arguments.size() != expected.size()) return py::none();
-        for (size_t i = 0; i < expected.size(); ++i) {
-          PyObject* const argument = PyTuple_GET_ITEM(arguments.ptr(), i);
-          if (!THPVariable_Check(argument)) return py::none();
-          const at::Tensor& tensor = THPVariable_Unpack(argument);
-          if (tensor.scalar_type() != expected[i].first || tensor.sizes() != expected[i].second)
-            return py::none();
-        }
-        if (guards.first_broken() >= 0) return py::none();
-        return py::cast(replay(executor, arguments, variant).outputs());
+// The usual call, with the least work: tensors alone. It returns the variant and its outputs, or
+// None if no variant fits. Python keeps both owners alive.
+py::cpp_function shortcut(Executor& executor, const Selector& selector) {
+  return py::cpp_function([&executor, &selector](const py::tuple& arguments) -> py::object {
+    for (const py::handle argument : arguments) {
+      if (!THPVariable_Check(argument.ptr())) return py::none();
+    }
+    Inputs inputs = inputs_of(arguments);
+    const std::optional<size_t> variant = selector.find(inputs);
+    if (!variant) return py::none();
+    inputs.push_back(static_cast<int64_t>(*variant));
+    return py::make_tuple(*variant, compiling([&] { return executor.replay(inputs); }).outputs());
+  });
+}
+
+// Python keeps the guards alive.
+void bind_selector(py::module_& module) {
+  py::class_<Selector>(module, "Selector")
+      .def(py::init())
+      .def("add",
+           [](Selector& self, const py::tuple& tensors, size_t variant, const Guards& guards) {
+             self.add(Signature(inputs_of(tensors)), variant,
+                      [&guards] { return guards.first_broken() < 0; });
+           })
+      .def("find", [](const Selector& self,
+                      const py::tuple& tensors) { return self.find(inputs_of(tensors)); })
+      .def("find_unguarded",
+           [](const Selector& self, const py::tuple& tensors) {
+             return self.find_unguarded(inputs_of(tensors));
+           })
+      .def("explain", [](const Selector& self, const py::tuple& tensors,
+                         const std::vector<std::string>& names) {
+        return self.explain(inputs_of(tensors), names);
       });
 }
 
@@ -201,6 +218,7 @@ void bind_step_calls(py::module_& module) {
 void bind_executor(py::module_& module) {
   bind_results(module);
   bind_step_calls(module);
+  bind_selector(module);
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Executor, std::shared_ptr<Executor>>(module, "Executor")
       .def_static("compile", &compile)

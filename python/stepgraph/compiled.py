@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepgraph import _native
+from stepgraph.arguments import explain_difference, leaves_of, take_apart
 from stepgraph.errors import Error, InputError
 from stepgraph.executor import Executor, Replay
 from stepgraph.optimizers import adopt, rule_of
 from stepgraph.parts import tensors_within_reach
-from stepgraph.structure import rebuild
-from stepgraph.variants import Key, Variant, explain_difference, take_apart
+from stepgraph.structure import Structure, rebuild
+from stepgraph.variants import Variant
 
 
 def choose_device(tensors: Iterable[Tensor], optimizers: list[Optimizer]) -> torch.device:
@@ -35,7 +36,7 @@ class CompiledStep(Executor):
         device: torch.device | None,
         options: dict[str, Any],
     ) -> None:
-        key, tensors = take_apart(example)
+        structure, tensors = take_apart(example)
         self._device = device or choose_device(tensors, optimizers)
         if self._device == torch.device("cuda") and torch.cuda.is_available():
             self._device = torch.device("cuda", torch.cuda.current_device())
@@ -43,12 +44,13 @@ class CompiledStep(Executor):
         self._named = optimizers
         self._adopted = {each: adopt(each) for each in optimizers if rule_of(each)}
         self._variants: list[Variant] = []
-        self._by_key: dict[Key, list[Variant]] = {}
+        self._selectors: dict[Structure, _native.Selector] = {}
+        self._of_tensors = _native.Selector()
         self._last = example
 
         # The garbage collector cannot see a reference from native code, so that one is weak.
         proxy = weakref.proxy(self)
-        with self._adding(key):
+        with self._adding(structure, tensors):
             self._handle = _native.Executor.compile(
                 lambda number, given: proxy._variants[number].run(given),
                 tensors,
@@ -56,9 +58,7 @@ class CompiledStep(Executor):
                 adopted=list(self._adopted.values()),
                 **options,
             )
-        self._shortcut: Callable[[tuple[Any, ...]], list[Tensor] | None] = lambda arguments: None
-        if key[0] is None:
-            self._shortcut = self._handle.shortcut(self._variants[0].guards.native, tensors, 0)
+        self._shortcut = self._handle.shortcut(self._of_tensors)
 
     def prepare(self, *example: Any) -> None:
         """Adds a graph for such inputs and the present training mode, unless there is one.
@@ -66,21 +66,22 @@ class CompiledStep(Executor):
         It shares the weights, the optimizers' state and the scratch memory. All ranks of the step's
         communicators call it together.
         """
-        key, tensors = take_apart(example)
-        for variant in self._by_key.get(key, ()):
-            if variant.guards.first_broken() < 0:
-                self._handle.prepare(tensors, variant.number)  # another rank may need it
-                return
-        with self._adding(key) as variant:
+        structure, tensors = take_apart(example)
+        selector = self._selectors.get(structure)
+        if selector and (known := selector.find(tensors)) is not None:
+            self._handle.prepare(tensors, known)  # another rank may need it
+            return
+        with self._adding(structure, tensors) as variant:
             self._handle.prepare(tensors, variant.number)
 
     def __call__(self, *arguments: Any) -> Any:
         arguments = arguments or self._last
-        results = self._shortcut(arguments)
-        if results is None:
+        replayed = self._shortcut(arguments)
+        if replayed is None:
             return self.replay(*arguments).output
         self._last = arguments
-        outputs = self._variants[0].outputs
+        number, results = replayed
+        outputs = self._variants[number].outputs
         return results[0] if outputs is None else rebuild(outputs, iter(results))
 
     def replay(self, *arguments: Any) -> Replay:
@@ -102,9 +103,11 @@ class CompiledStep(Executor):
         return text
 
     @contextmanager
-    def _adding(self, key: Key) -> Iterator[Variant]:
+    def _adding(self, structure: Structure, tensors: tuple[Tensor, ...]) -> Iterator[Variant]:
         number = len(self._variants)
-        variant = Variant(number, key, self._step, self._named, self._adopted, self._device)
+        variant = Variant(
+            number, structure, len(tensors), self._step, self._named, self._adopted, self._device
+        )
         self._variants.append(variant)
         try:
             yield variant
@@ -112,19 +115,26 @@ class CompiledStep(Executor):
             self._variants.pop().abandon()
             raise
         variant.finish()
-        self._by_key.setdefault(key, []).append(variant)
+        selector = self._selectors.setdefault(
+            structure, _native.Selector() if structure else self._of_tensors
+        )
+        selector.add(tensors, number, variant.guards.native)
 
     def _select(self, arguments: tuple[Any, ...]) -> tuple[Variant, tuple[Tensor, ...]]:
-        key, tensors = take_apart(arguments or self._last)
-        variants = self._by_key.get(key)
-        if variants is None:
-            raise InputError(explain_difference(key, list(self._by_key)))
-        for variant in variants:
-            broken = variant.guards.first_broken()
-            if broken < 0:
-                self._last = arguments or self._last
-                return variant, tensors
-        raise Error(variant.guards.all[broken].complaint())
+        structure, tensors = take_apart(arguments or self._last)
+        selector = self._selectors.get(structure)
+        if selector and (number := selector.find(tensors)) is not None:
+            self._last = arguments or self._last
+            return self._variants[number], tensors
+        leaves = leaves_of(structure, len(tensors))
+        if selector is None:
+            raise InputError(explain_difference(leaves, (each.leaves for each in self._variants)))
+        if (number := selector.find_unguarded(tensors)) is None:
+            raise InputError(
+                selector.explain(tensors, [name for name in leaves if not leaves[name]])
+            )
+        guards = self._variants[number].guards
+        raise Error(guards.all[guards.first_broken()].complaint())
 
 
 def compile(

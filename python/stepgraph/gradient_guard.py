@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepgraph import _native
+from stepgraph import _native, torch_compat
 from stepgraph.errors import InputError
 from stepgraph.optimizers import adopt
 from stepgraph.patches import is_patched
@@ -63,7 +63,7 @@ class GradientGuard:
             return
         # The stock step() cannot skip without a wait, so only its hooks run.
         Optimizer.profile_hook_step(lambda _: self._adopted.update(None, skip))(self._optimizer)
-        fields["_opt_called"] = True  # or a scheduler warns that it never stepped
+        torch_compat.note_step(self._optimizer)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self._handle.state().items()}

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 
 from torch import Tensor, nn
 
+from stepgraph import torch_compat
+
 
 class Run:
     """One run of a step that is being compiled."""
@@ -45,7 +47,7 @@ class Run:
 
 def has_children(module: nn.Module) -> bool:
     """False too for one that has not been initialised."""
-    return bool(vars(module).get("_modules"))
+    return bool(vars(module).get(torch_compat.CHILDREN))
 
 
 _run: ContextVar[Run | None] = ContextVar("run", default=None)

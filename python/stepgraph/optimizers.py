@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepgraph import _native
+from stepgraph import _native, torch_compat
 from stepgraph.errors import CompileError, InputError
 from stepgraph.guards import Access, Guard, is_plain
 
@@ -61,7 +61,7 @@ def step_alone(optimizer: Optimizer, group: int, weight: Tensor, state: dict[str
     vars(alone).update(vars(optimizer), grad_scale=None, found_inf=None)
     vars(alone).update(param_groups=[settings], state=defaultdict(dict, {weight: state}))
     # While a step's host code runs, torch believes that it is being captured.
-    vars(alone)["_accelerator_graph_capture_health_check"] = lambda: None
+    torch_compat.skip_capture_check(alone)
     with torch.no_grad():
         inspect.unwrap(type(optimizer).step)(alone)
 
@@ -91,7 +91,7 @@ def require_recordable(optimizer: Optimizer) -> None:
 def guards_for(optimizer: Optimizer, line: str, adopted: bool) -> Iterator[Guard]:
     """One that runs as recorded has its settings and its state frozen in place too."""
     name = type(optimizer).__name__
-    for hooks in (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks):
+    for hooks in torch_compat.step_hooks(optimizer):
         yield Guard(
             Access.LENGTH, hooks, None, len(hooks), True, f"the number of {name}'s hooks", line
         )

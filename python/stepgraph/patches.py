@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stepgraph import _native, optimizers
+from stepgraph import _native, optimizers, torch_compat
 from stepgraph.errors import CompileError
 from stepgraph.guards import MISSING
 from stepgraph.sources import locate
@@ -59,13 +58,13 @@ class Patches:
         with _one_at_a_time, self._undo:
             self._patch_capture()
             self._patch_optimizers()
-            self._replace(clip_grad, "_get_total_norm", self._total_norm)
-            self._replace(clip_grad, "_clip_grads_with_norm_", self._clip)
+            self._replace(*torch_compat.TOTAL_NORM, self._total_norm)
+            self._replace(*torch_compat.CLIP_WITH_NORM, self._clip)
             try:
                 yield
             except BaseException:
                 for scaler in self._scalers:
-                    scaler._per_optimizer_states.clear()
+                    torch_compat.forget_unscaling(scaler)
                 raise
 
     def _set(self, holder: Any, name: str, value: Any) -> None:
@@ -91,10 +90,8 @@ class Patches:
     def _patch_capture(self) -> None:
         # Libraries then skip their reads by the host, and take one path in all runs.
         self._replace(torch.cuda, "is_current_stream_capturing", lambda original: True)
-        # Otherwise torch.tensor(data, device="cuda") uploads where no observer sees it.
-        self._undo.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
-        torch._C._set_only_lift_cpu_tensors(True)
-        self._set(Distribution, "_validate_args", False)
+        self._undo.enter_context(torch_compat.uploads_seen())
+        self._set(*torch_compat.VALIDATES_ARGUMENTS, False)
         self._replace(Distribution, "__init__", self._make_distribution)
         waits = "The step waits for the GPU at {}, and a graph cannot. Move that out of the step."
         self._replace(torch.cuda, "synchronize", refuse(waits))
@@ -120,12 +117,12 @@ class Patches:
             "compiling. Move that out of the step: each replay reads the rate anew."
         )
         self._replace(torch.optim.lr_scheduler.LRScheduler, "step", refuse(scheduling))
-        self._replace(torch.GradScaler, "_lazy_init_scale_growth_tracker", self._start_scaler)
-        self._replace(torch.GradScaler, "_check_scale_growth_tracker", self._note_scaler)
+        self._replace(*torch_compat.START_SCALER, self._start_scaler)
+        self._replace(*torch_compat.CHECK_SCALER, self._note_scaler)
         self._undo.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         for optimizer in self._adopted:
             self._set(optimizer, "step", MethodType(self._step, optimizer))
-            self._set(optimizer, "_step_supports_amp_scaling", True)
+            self._set(optimizer, torch_compat.TAKES_SCALE, True)
             for group in optimizer.param_groups:
                 self._undo.callback(self._keep_settings, group, dict(group))
             self._undo.callback(vars(optimizer).pop, "grad_scale", None)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stepgraph import torch_compat
 from stepgraph.chains import Chain, Line, Link, lines_of
 from stepgraph.errors import CompileError
 from stepgraph.guards import MISSING, Access, Guard, is_plain, read
@@ -52,7 +53,7 @@ def place_of(holder: Any, name: str) -> tuple[Access, Any] | None:
     )
     stores = [own] if isinstance(own, dict) else []
     if isinstance(holder, nn.Module):
-        stores += [vars(holder).get(kind, {}) for kind in ("_parameters", "_buffers", "_modules")]
+        stores += [vars(holder).get(kind, {}) for kind in torch_compat.MEMBERS]
     for store in stores:
         if name in store:
             return Access.ITEM, store
@@ -157,7 +158,7 @@ class Reads:
         subject = frame.f_locals.get("self") if is_method else None
         if isinstance(subject, nn.Module):
             self.modules[id(subject)] = subject
-        if isinstance(subject, nn.Module) and code.co_name in ("forward", "_call_impl"):
+        if isinstance(subject, nn.Module) and code.co_name in torch_compat.MODULE_CALLS:
             self._note_module(subject)
         if isinstance(subject, nn.Module) and code.co_name == "train":
             self._set_modes.add(id(vars(subject)))
@@ -180,11 +181,11 @@ class Reads:
 
     def _note_module(self, module: nn.Module) -> None:
         fields, name = vars(module), type(module).__name__
-        if (id(fields.get("_forward_hooks")), Access.LENGTH, None) in self._runs[-1]:
+        if (id(fields.get(torch_compat.FORWARD_HOOKS[0])), Access.LENGTH, None) in self._runs[-1]:
             return
         line = locate()
         self._note(Access.ITEM, fields, "training", f"{name}.training", line)
-        for hooks in ("_forward_hooks", "_forward_pre_hooks"):
+        for hooks in torch_compat.FORWARD_HOOKS:
             if hooks in fields:
                 self._note(Access.LENGTH, fields[hooks], None, f"len({name}.{hooks})", line)
 
@@ -228,7 +229,7 @@ class Reads:
                 self._note(Access.CONTAINS, holder, key, f"{key!r} in {name}", line)
             return self._note(Access.ITEM, holder, key, f"{name}[{key!r}]", line)
         if isinstance(holder, nn.Sequential | nn.ModuleList | nn.ModuleDict):
-            children = holder._modules
+            children = getattr(holder, torch_compat.CHILDREN)
             return (
                 read(Access.INDEX, list(children.values()), key)
                 if isinstance(key, int)

@@ -1,7 +1,6 @@
 """Takes nested arguments and results apart into their tensors, and puts them together again."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from numbers import Number
@@ -11,81 +10,79 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.errors import InputError
+from stepgraph.torch_compat import pytree
 
 PLAIN = (type(None), Number, str, bytes, Enum, torch.dtype, torch.device, torch.Size, nn.Module)
 
 
-class Plain(NamedTuple):
-    """A value that is no tensor. With its type, since 1, 1.0 and True are equal."""
+class Leaf(NamedTuple):
+    """One that is no tensor. With its type, since 1, 1.0 and True are equal."""
 
     kind: type
     value: Any
+    """Itself if it is plain. For a container that pytree does not know, a Tree of its items."""
 
 
-class Container(NamedTuple):
-    kind: type
-    keys: tuple[Any, ...] | None
-    """None for a tuple or a list."""
-    items: tuple["Structure", ...]
+class Tree(NamedTuple):
+    spec: pytree.TreeSpec
+    leaves: tuple[Leaf | None, ...]
 
 
-Structure = Plain | Container | None
+Structure = Tree | None
 """All of a value but its tensors, each of which is None. It can be hashed."""
 
 
 def flatten(value: Any, tensors: list[Tensor], what: str) -> Structure:
     """Appends the tensors in `value` to `tensors`."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return None
-    if isinstance(value, PLAIN):
-        return Plain(type(value), value)
-    keys = None
+
+    def describe(leaf: Any) -> Leaf | None:
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            return None
+        if isinstance(leaf, PLAIN):
+            return Leaf(type(leaf), leaf)
+        return Leaf(type(leaf), flatten(items_of(leaf, what), tensors, what))
+
+    leaves, spec = pytree.tree_flatten(value)
+    described = tuple(map(describe, leaves))
+    return None if isinstance(value, Tensor) else Tree(spec, described)
+
+
+def items_of(value: Any, what: str) -> Any:
     if isinstance(value, tuple | list):
-        items = value
-    elif isinstance(value, Mapping):
-        keys, items = tuple(value), list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        keys = tuple(field.name for field in dataclasses.fields(value) if field.init)
-        items = [getattr(value, key) for key in keys]
-    else:
-        raise InputError(
-            f"The step's {what} hold an object of type {type(value).__name__}. Use tensors, "
-            "numbers and strings, in tuples, lists, dicts or dataclasses."
-        )
-    return Container(type(value), keys, tuple([flatten(item, tensors, what) for item in items]))
+        return list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {
+            each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init
+        }
+    raise InputError(
+        f"The step's {what} hold an object of type {type(value).__name__}. Use tensors, "
+        "numbers and strings, in tuples, lists, dicts or dataclasses."
+    )
 
 
 def rebuild(structure: Structure, tensors: Iterator[Tensor]) -> Any:
+    def make(leaf: Leaf) -> Any:
+        if not isinstance(leaf.value, Tree):
+            return leaf.value
+        items = rebuild(leaf.value, tensors)
+        return leaf.kind(**items) if dataclasses.is_dataclass(leaf.kind) else leaf.kind(items)
+
     if structure is None:
         return next(tensors)
-    if isinstance(structure, Plain):
-        return structure.value
-    kind, keys, parts = structure
-    items = [rebuild(part, tensors) for part in parts]
-    if keys is None:
-        return kind(*items) if hasattr(kind, "_make") else kind(items)
-    named = dict(zip(keys, items, strict=True))
-    if dataclasses.is_dataclass(kind):
-        return kind(**named)
-    return named if kind is defaultdict else kind(named)
+    return structure.spec.unflatten(
+        [make(leaf) if leaf else next(tensors) for leaf in structure.leaves]
+    )
 
 
-def describe(structure: Structure, tensors: Iterator[str], path: str) -> Iterator[tuple[str, str]]:
-    """Each leaf's and each container's place, with what it is. `tensors` says that of those."""
-    if structure is None:
-        yield path, next(tensors)
-    elif isinstance(structure, Plain):
-        yield path, repr(structure.value)
-    else:
-        kind, keys, parts = structure
-        contents = f"of {len(parts)}" if keys is None else f"with the keys {list(keys)}"
-        yield path, f"a {kind.__name__} {contents}"
-        for key, part in zip(range(len(parts)) if keys is None else keys, parts, strict=True):
-            yield from describe(part, tensors, f"{path}[{key!r}]")
-
-
-def has_plain_values(structure: Structure) -> bool:
-    if isinstance(structure, Container):
-        return any(map(has_plain_values, structure.items))
-    return structure is not None
+def places(tree: Tree, start: str = "") -> Iterator[tuple[str, Leaf | None]]:
+    """The tensors and plain values, each with its path, as in `[0]['x']`."""
+    numbered, _ = pytree.tree_flatten_with_path(tree.spec.unflatten(range(len(tree.leaves))))
+    for path, number in numbered:
+        leaf, place = tree.leaves[number], start + pytree.keystr(path)
+        if leaf and isinstance(leaf.value, Tree):
+            yield from places(leaf.value, place)
+        else:
+            yield place, leaf

@@ -1,4 +1,4 @@
-"""One graph of a Python step: what selects it, and the runs of the step that it is made from."""
+"""One graph of a Python step: its guards, and the runs of the step that it is made from."""
 
 import random
 import sys
@@ -10,62 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepgraph import optimizers
+from stepgraph import optimizers, torch_compat
+from stepgraph.arguments import leaves_of, put_together
 from stepgraph.errors import CompileError
 from stepgraph.guards import Access, Guard, Guards
 from stepgraph.models import using
 from stepgraph.patches import Adopted, Patches
 from stepgraph.reads import Reads
-from stepgraph.structure import Container, Structure, describe, flatten, has_plain_values, rebuild
-
-Key = tuple[Any, ...]
-"""The arguments' structure, or None if all are tensors, and then each tensor's shape and type."""
-
-
-def take_apart(arguments: tuple[Any, ...]) -> tuple[Key, tuple[Tensor, ...]]:
-    key: list[Any] = [None]
-    for argument in arguments:
-        if not isinstance(argument, Tensor):
-            break
-        key += (argument.shape, argument.dtype)
-    else:
-        return tuple(key), arguments
-    tensors: list[Tensor] = []
-    key = [flatten(arguments, tensors, "arguments")]
-    for tensor in tensors:
-        key += (tensor.shape, tensor.dtype)
-    return tuple(key), tuple(tensors)
-
-
-def structure_of(key: Key) -> Container:
-    structure: Container | None = key[0]
-    return structure or Container(tuple, None, (None,) * (len(key) // 2))
-
-
-def leaves_of(key: Key) -> Iterator[tuple[str, str]]:
-    tensors = (
-        f"a {str(dtype).removeprefix('torch.')} tensor of shape {list(shape)}"
-        for shape, dtype in zip(key[1::2], key[2::2], strict=True)
-    )
-    parts = structure_of(key).items
-    yield "The number of inputs", str(len(parts))
-    for index, part in enumerate(parts):
-        yield from describe(part, tensors, f"Input {index}")
-
-
-def explain_difference(given: Key, prepared: list[Key]) -> str:
-    """Against the prepared key that differs in the fewest places."""
-    differences = (
-        [pair for pair in zip(leaves_of(given), leaves_of(key), strict=False) if pair[0] != pair[1]]
-        for key in prepared
-    )
-    fewest = min(differences, key=len)
-    start = "The inputs are not those that the step was compiled for"
-    if fewest:
-        (place, found), (_, expected) = fewest[0]
-        start = f"{place} is {found}, and the step was compiled for {expected}"
-    return f"{start}. To add a graph for such inputs, call prepare with them."
-
+from stepgraph.structure import Structure, flatten
 
 DRAWS = {"random", "randint", "uniform", "choice", "shuffle", "rand"}
 
@@ -97,7 +49,8 @@ class Variant:
     def __init__(
         self,
         number: int,
-        key: Key,
+        inputs: Structure,
+        tensors: int,
         step: Callable[..., Any],
         named: list[Optimizer],
         adopted: Adopted,
@@ -107,7 +60,8 @@ class Variant:
         self.outputs: Structure = None
         self.guards = Guards()
         self.used_distributions = False
-        self._inputs = structure_of(key)
+        self.leaves = leaves_of(inputs, tensors)
+        self._inputs = inputs
         self._step = step
         self._named = named
         self._adopted = adopted
@@ -118,7 +72,7 @@ class Variant:
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
         """Runs the step's host code once, for the compiler."""
-        arguments = rebuild(self._inputs, iter(tensors))
+        arguments = put_together(self._inputs, tensors)
         patches = Patches(self._adopted, self._device)
         draws = host_random_state()
         with patches.applied():
@@ -156,7 +110,7 @@ class Variant:
 
     def _require_steps(self) -> None:
         # A plain argument, or a later variant, may leave an update to another.
-        if self.number > 0 or has_plain_values(self._inputs):
+        if self.number > 0 or any(self.leaves.values()):
             return
         for optimizer in self._named:
             if optimizer not in self._stepped:
@@ -177,7 +131,7 @@ class Variant:
         self.guards = Guards(chain(modes, self._reads.guards(), *of_optimizers))
         self._reads = None
         for optimizer in self._stepped:
-            vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it never stepped
+            torch_compat.note_step(optimizer)
 
     def abandon(self) -> None:
         if self._reads is not None:

@@ -34,7 +34,7 @@ def train(
 def test_an_old_driver_is_an_error_with_both_versions(tmp_path):
     result = train(tmp_path, with_driver(tmp_path, 12040, 0))
     assert result.returncode == 1
-    assert "supports CUDA 12.4, and stepgraph uses CUDA 13.0. Update the driver" in result.stderr
+    assert f"CUDA 12.4, and stepgraph uses CUDA {torch.version.cuda}. Update the" in result.stderr
 
 
 def test_the_cpu_can_still_be_chosen(tmp_path):

@@ -18,6 +18,7 @@
 #include "stepgraph/trainer/job/fit.h"
 #include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/verify.h"
+#include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph::cli {
 namespace {
@@ -54,7 +55,7 @@ std::vector<std::string> check_orders(const Context& context, const CheckedInput
   bool backward = false;
   for (const Ordering& ordering : context.file.streams.orderings) {
     for (const std::string& name : {ordering.later, ordering.earlier}) {
-      buckets = buckets || within_scope(name, bucket_scope);
+      buckets = buckets || within_scope(name, own_calls::bucket_scope);
       backward = backward || name.ends_with(".backward");
     }
   }

@@ -4,6 +4,7 @@
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/tests/support/testing.h"
+#include "stepgraph/graphs/passes/passes.h"
 
 namespace stepgraph {
 namespace {
