@@ -19,6 +19,9 @@ KINDS = {
         "train.accumulate=3",
     ],
     "sgd, streamed": ["optimizer={type: sgd, momentum: 0.9, dampening: 0.1}", "data.keep_on=host"],
+    "rmsprop": [
+        "optimizer={type: rmsprop, centered: true, groups: [{max_dims: 1, momentum: 0.9}]}"
+    ],
 }
 
 

@@ -3,6 +3,7 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
 #include "stepgraph/executor/compile.h"
@@ -38,6 +39,10 @@ std::vector<Maker> every_rule() {
           maker<optim::SGD>(optim::SGDOptions(0.1).momentum(0.8).nesterov(true).weight_decay(0.1)),
           maker<optim::Adam>(optim::AdamOptions(0.1).weight_decay(0.1).eps(1e-3)),
           maker<optim::Adam>(optim::AdamOptions(0.1).amsgrad(true).betas({0.5, 0.6})),
+          maker<optim::RMSprop>(optim::RMSpropOptions(0.01).weight_decay(0.1).eps(1e-3)),
+          maker<optim::RMSprop>(optim::RMSpropOptions(0.01).momentum(0.9).alpha(0.9).eps(1e-3)),
+          maker<optim::RMSprop>(optim::RMSpropOptions(0.01).centered(true).eps(1e-3)),
+          maker<optim::RMSprop>(optim::RMSpropOptions(0.01).centered(true).momentum(0.5)),
           maker<optim::AdamW>(optim::AdamWOptions(0.1).weight_decay(0.3))};
 }
 

@@ -129,7 +129,9 @@ TEST_P(Verify, PassesOtherOptimizersAndNone) {
   for (const char* change :
        {"optimizer={type: sgd, lr: 0.1}",
         "optimizer={type: sgd, lr: 0.1, momentum: 0.9, dampening: 0.5}",
-        "optimizer={type: adam, amsgrad: true, weight_decay: 0.1}", "optimizer=null"}) {
+        "optimizer={type: adam, amsgrad: true, weight_decay: 0.1}", "optimizer=rmsprop",
+        "optimizer={type: rmsprop, centered: true, groups: [{max_dims: 1, momentum: 0.9}]}",
+        "optimizer=null"}) {
     EXPECT_EQ(verdict(verify_small(device(), {change})), "passed") << change;
   }
 }

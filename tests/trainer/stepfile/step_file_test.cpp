@@ -74,7 +74,7 @@ TEST(StepFile, SchedulesEndAtTheFinalRateAndTheLastStep) {
 TEST(StepFile, RefusesOptimizerSettingsThatMakeNoSense) {
   const std::string start = small_step + "optimizer: ";
   expect_refused(start + "{type: adam, momentum: 0.9}", "optimizer.momentum",
-                 "for sgd, not for adam");
+                 "for rmsprop and sgd, not for adam");
   expect_refused(start + "{type: sgd, groups: [{match: a, eps: 1}]}", "groups.0.eps",
                  "not for sgd");
   expect_refused(start + "{type: sgd, groups: [{lr: 1}]}", "which parameters");
