@@ -1,11 +1,14 @@
 #include "stepgraph/torch_compat/dispatch_hook.h"
 
 #include <mutex>
+#include <optional>
 #include <unordered_set>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/AutogradState.h>
 #include <torch/library.h>
+
+#include "stepgraph/torch_compat/version.h"
 
 namespace stepgraph {
 namespace {
@@ -13,12 +16,12 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-// Calls are taken at this key. While torch leaves it free, a thread switches it on, and one
+// Calls are taken at this key. Torch 2.11 leaves it free, so a thread switches it on, and one
 // fallback gets all operators.
 constexpr DispatchKey hooked_key = DispatchKey::Fake;
-// Newer torch has its own fallback there, and takes a thread with that key on for one with fake
-// tensors. Then a thread switches this key on, which ranks above autograd, and it sends each call
-// on with the other key added.
+// Newer torch takes a thread with that key on for one with fake tensors, and its Python library
+// brings a fallback for it. There a thread switches this key on, which ranks above autograd, and it
+// sends each call on with the other key added.
 constexpr DispatchKey entry_key = DispatchKey::TESTING_ONLY_GenericMode;
 
 thread_local const DispatchHook::Handler* current_handler = nullptr;
@@ -53,20 +56,23 @@ void take_call(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::S
 
 // One operator's kernel at the hooked key. It outranks torch's fallback, which keeps its own calls.
 struct HookedKernel final : c10::OperatorKernel {
-  explicit HookedKernel(const c10::OperatorHandle& op)
-      : former(op.getComputedKernelForDispatchKey(hooked_key)) {}
+  explicit HookedKernel(const c10::OperatorHandle& op) {
+    if (op.hasComputedKernelForDispatchKey(hooked_key))
+      former.emplace(op.getComputedKernelForDispatchKey(hooked_key));
+  }
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
-    if (c10::impl::tls_is_dispatch_key_included(entry_key) &&
-        !c10::impl::tls_is_dispatch_key_excluded(entry_key)) {
+    const bool is_ours = c10::impl::tls_is_dispatch_key_included(entry_key) &&
+                         !c10::impl::tls_is_dispatch_key_excluded(entry_key);
+    if (is_ours || !former) {
       take_call(op, keys, stack);
     } else {
-      former.callBoxed(op, keys, stack);
+      former->callBoxed(op, keys, stack);
     }
   }
 
-  c10::SafeKernelFunction former;
+  std::optional<c10::SafeKernelFunction> former;
 };
 
 // An operator gets its kernel when it is first called, so it may be defined in the midst of a step.
@@ -89,7 +95,8 @@ void enter(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack
 
 DispatchKey switch_key() {
   static const DispatchKey key = [] {
-    const bool taken = c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(hooked_key);
+    const bool taken = STEPGRAPH_TORCH_SINCE(12) ||
+                       c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(hooked_key);
     const DispatchKey free_key = taken ? entry_key : hooked_key;
     static auto* library =
         new torch::Library(torch::Library::IMPL, "_", free_key, __FILE__, __LINE__);

@@ -8,6 +8,7 @@
 #include <torch/optim/sgd.h>
 
 #include "stepgraph/executor/optim/update.h"
+#include "stepgraph/graphs/record/call.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/tests/support/devices.h"
 #include "stepgraph/tests/support/tensors.h"
@@ -269,6 +270,20 @@ TEST_P(Compile, RefusesOptimizersThatItCannotFollow) {
   EXPECT_TRUE(is_close(w, at::ones({2})));
   torch::optim::Adagrad other({w});
   EXPECT_THAT([&] { update(other); }, throws<InputError>("Adagrad"));
+}
+
+// Autograd adds in place only to a plain tensor, so this fails if the hook looks like a subclass.
+TEST_P(Compile, RecordsTheCallsThatEagerMakes) {
+  const Tensor w = test::parameter(at::ones({4}, device()));
+  std::vector<std::string> calls;
+  const Interception interception([&](Call& call) {
+    calls.push_back(call.full_name());
+    call.run();
+  });
+  const Tensor h = w.exp();
+  (h.sin() * h.cos()).sum().backward();
+  EXPECT_THAT(calls, testing::Contains("aten::add_.Tensor"));
+  EXPECT_THAT(calls, testing::Not(testing::Contains("aten::add.Tensor")));
 }
 
 TEST_P(Compile, RefusesInputsThatShareWrittenMemory) {

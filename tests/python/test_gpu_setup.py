@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from runs import PROGRAM, step_file
 from training import run_python
