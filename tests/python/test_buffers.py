@@ -3,7 +3,8 @@
 import gc
 import random
 import weakref
-from collections import namedtuple
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -36,10 +37,43 @@ def test_arguments_and_results_may_be_nested(device):
     given = batch(5)
     assert executor(given, "train") == {"range": pair(5, 7), "mode": "train", "none": None}
     assert given["seen"].item() == 1
-    with pytest.raises(stepgraph.InputError, match="Input 0 is a dict with the keys"):
+    with pytest.raises(stepgraph.InputError, match=r"compiled for .*0\['seen'\]"):
         executor({"x": given["x"]}, "train")
     with pytest.raises(stepgraph.InputError, match="of type set"):
         executor({1}, "train")
+
+
+@dataclass
+class Sample:
+    x: torch.Tensor
+    extra: UserDict
+
+
+class Row(list):
+    pass
+
+
+def test_containers_that_torch_does_not_know_reach_the_step_as_they_are(device):
+    def step(sample):
+        assert type(sample.extra) is UserDict and type(sample.extra["row"]) is Row
+        return Sample(
+            sample.x * sample.extra["scale"], UserDict(row=Row([sample.extra["row"][0] + 1]))
+        )
+
+    def sample(size=2, scale=2):
+        x = torch.ones(2, device=device)
+        return Sample(x, UserDict(scale=scale, row=Row([torch.zeros(size, device=device)])))
+
+    executor = stepgraph.compile(step, (sample(),))
+    result = executor(sample())
+    assert (result.x.tolist(), result.extra["row"][0].tolist()) == ([2, 2], [1, 1])
+    assert type(result.extra["row"]) is Row
+    with pytest.raises(stepgraph.InputError, match=r"0\['extra'\]\['scale'\] is 2.0, .* for 2\."):
+        executor(sample(scale=2.0))
+    with pytest.raises(
+        stepgraph.InputError, match=r"\['row'\]\[0\] is a float32 .* \[3\], .* \[2\]"
+    ):
+        executor(sample(size=3))
 
 
 def test_queued_replays_each_see_their_own_rate_and_host_batch(device):

@@ -43,6 +43,8 @@ TEST(TextFile, KeepsBytesThatAreNotUtf8) {
 
 TEST(TextFile, RefusesWhatIsNotText) {
   EXPECT_THAT([] { read({"PK\3\4\0\0\0\0", 8}); }, throws<InputError>("a.txt", "not text"));
+  const std::u16string tokens{464, 220, 198, 262, 11, 257, 220, 13, 198, 50256};
+  EXPECT_THAT([&] { read(utf16(tokens, false)); }, throws<InputError>("not text", "data.tokens"));
   EXPECT_THAT([] { read("\xff\xfex"); }, throws<InputError>("a.txt", "UTF-16"));
 }
 

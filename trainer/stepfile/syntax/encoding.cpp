@@ -12,6 +12,13 @@
 namespace stepgraph {
 namespace {
 
+constexpr std::string_view mark = "\xef\xbb\xbf";
+
+bool is_control(unsigned char byte) {
+  return byte < ' ' && byte != '\t' && byte != '\n' && byte != '\f' && byte != '\r' &&
+         byte != '\x1a';
+}
+
 // ICU's name for the encoding, if it is sure enough. It is never sure among those of one byte.
 std::string detect(std::string_view bytes) {
   constexpr int least_confidence = 30;
@@ -64,9 +71,10 @@ std::optional<std::string> plain_text(std::string bytes, const Location& file) {
                       encoding));
     }
     bytes = std::move(*decoded);
+    // An array of tokens is valid UTF-16 or UTF-32 too.
+    if (!bytes.starts_with(mark) && std::ranges::any_of(bytes, is_control)) return std::nullopt;
   }
   if (bytes.find('\0') != std::string::npos) return std::nullopt;
-  constexpr std::string_view mark = "\xef\xbb\xbf";
   size_t marks = 0;
   while (std::string_view(bytes).substr(marks).starts_with(mark)) marks += mark.size();
   bytes.erase(0, marks);
