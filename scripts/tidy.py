@@ -1,7 +1,8 @@
 """Runs clang-tidy on the project's sources in parallel, and remembers which have passed.
 
 A pass is remembered by the contents of the source and of the project headers that it includes, the
-flags, the checks and the versions of the tools. So it holds for every clone on the machine.
+flags, the checks and the versions of the tools. So it holds for every clone on the machine. Off
+the branch main, it also leaves out what has not changed against that.
 """
 
 import argparse
@@ -121,6 +122,23 @@ def select(sources: list[Source], files: list[Path]) -> list[Source]:
     return [source for source in sources if wanted & source.inputs]
 
 
+def changed_against_main(sources: list[Source]) -> list[Source]:
+    """All of them on main itself or without it, and after a change to the checks or the flags."""
+
+    def git(*words: str) -> list[str]:
+        run = subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True, check=False)
+        return run.stdout.splitlines()
+
+    base = git("merge-base", "HEAD", "main")
+    if not base or base == git("rev-parse", "HEAD"):
+        return sources
+    names = git("diff", "--name-only", *base) + git("ls-files", "--others", "--exclude-standard")
+    if any(name.startswith((".clang-tidy", "CMake", "cmake/", "requirements/")) for name in names):
+        return sources
+    changed = {ROOT / name for name in names}
+    return [source for source in sources if changed & source.inputs]
+
+
 def check(source: Source, marker: Path) -> bool:
     start = time.monotonic()
     command = [str(CLANG_TIDY), "--quiet", str(source.path), "--", *source.flags]
@@ -145,8 +163,7 @@ def main() -> int:
     args = parser.parse_args()
 
     sources = read_sources(args.build.resolve())
-    if args.files:
-        sources = select(sources, args.files)
+    sources = select(sources, args.files) if args.files else changed_against_main(sources)
     passes = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepgraph-tidy"
     passes.mkdir(parents=True, exist_ok=True)
     tools = f"clang-tidy {version('clang-tidy')}, torch {version('torch')}"
