@@ -34,12 +34,15 @@ function(stepgraph_objects name)
   stepgraph_join_folders(${name})
 endfunction()
 
-stepgraph_objects(library ${stepgraph_folders})
+# Two libraries of objects. Users link to both as one file.
+stepgraph_objects(library ${stepgraph_core_folders})
+stepgraph_objects(trainer trainer)
 target_precompile_headers(library PRIVATE ${stepgraph_precompiled})
+target_precompile_headers(trainer REUSE_FROM library)
 stepgraph_embed_device_sources("${CMAKE_BINARY_DIR}/device_sources.cpp")
 stepgraph_embed_page("${CMAKE_BINARY_DIR}/page.cpp")
 add_library(stepgraph_library SHARED "${CMAKE_BINARY_DIR}/device_sources.cpp" "${CMAKE_BINARY_DIR}/page.cpp"
-            $<TARGET_OBJECTS:library>)
+            $<TARGET_OBJECTS:library> $<TARGET_OBJECTS:trainer>)
 add_library(stepgraph::stepgraph ALIAS stepgraph_library)
 set_target_properties(stepgraph_library PROPERTIES OUTPUT_NAME stepgraph)
 target_include_directories(stepgraph_library PUBLIC ${stepgraph_include})
@@ -65,6 +68,12 @@ if(STEPGRAPH_TESTS)
   add_executable(stepgraph_tests $<TARGET_OBJECTS:tests>)
   target_link_libraries(stepgraph_tests PRIVATE stepgraph::stepgraph GTest::gmock GTest::gtest_main
                         "${STEPGRAPH_RAPIDCHECK}")
+
+  # This fails to link if the executor, or anything below it, comes to need the trainer.
+  add_library(without_trainer SHARED "${CMAKE_BINARY_DIR}/device_sources.cpp" $<TARGET_OBJECTS:library>)
+  target_include_directories(without_trainer PRIVATE ${stepgraph_include})
+  target_link_libraries(without_trainer PRIVATE stepgraph_libtorch "${STEPGRAPH_ISAL}" ${CMAKE_DL_LIBS})
+  target_link_options(without_trainer PRIVATE LINKER:--no-undefined)
 
   stepgraph_objects(limits benchmarks/limits)
   target_compile_options(limits PRIVATE -O0)

@@ -30,7 +30,8 @@ endif()
 
 # Headers are included as "stepgraph/<folder>/<name>.h", here as after installing. include/ has those
 # whose documented paths are not their folders'.
-set(stepgraph_folders support torch_compat kernels collectives graphs executor trainer)
+set(stepgraph_core_folders support torch_compat kernels collectives graphs executor)
+set(stepgraph_folders ${stepgraph_core_folders} trainer)
 set(stepgraph_include "${CMAKE_BINARY_DIR}/include" "${stepgraph_root}/include")
 file(MAKE_DIRECTORY "${CMAKE_BINARY_DIR}/include/stepgraph")
 foreach(folder ${stepgraph_folders} python tests)

@@ -110,8 +110,6 @@ void StreamCapture::begin() {
   const c10::cuda::CUDAStreamGuard on_stream(c10::cuda::getStreamFromExternal(stream_, pool_.gpu_));
   torch_graph_ = std::make_shared<TorchGraph>();
   torch_graph_->capture_begin(pool_.id_, cudaStreamCaptureModeThreadLocal);
-  allocator::createOrIncrefPool(pool_.gpu_, pool_.id_);  // the pool outlives torch's graph
-  ++pool_.captures_;
   for (const auto& generator : generators_) torch_graph_->add(*generator);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check_cuda(cudaStreamGetCaptureInfo(stream_, &status, nullptr, &graph_), "beginning a capture");
@@ -121,11 +119,8 @@ cudaError_t StreamCapture::end(cudaGraph_t* graph) {
   open_ = false;
   const c10::cuda::CUDAStreamGuard on_stream(c10::cuda::getStreamFromExternal(stream_, pool_.gpu_));
   const std::shared_ptr<TorchGraph> ending = std::move(torch_graph_);
-  try {
-    ending->capture_end();
-  } catch (const c10::Error&) {
-    return cudaErrorStreamCaptureInvalidated;
-  }
+  ending->capture_end();
+  pool_.holders_.push_back(ending);
   *graph = ending->release();
   return cudaSuccess;
 }
@@ -182,7 +177,11 @@ StreamCapture::StreamCapture(cudaStream_t stream, GraphPool& pool,
 StreamCapture::~StreamCapture() {
   if (!open_) return;
   cudaGraph_t graph = nullptr;
-  if (end(&graph) != cudaSuccess) static_cast<void>(cudaGetLastError());
+  try {
+    check_cuda(end(&graph), "ending a capture");
+  } catch (const std::exception&) {
+    static_cast<void>(cudaGetLastError());  // what broke the capture is on its way
+  }
   const CudaGraph unwanted(graph);
 }
 

@@ -35,6 +35,7 @@ class GraphPool {
   c10::DeviceIndex gpu_;
   c10::MempoolId_t id_;
   int captures_ = 0;
+  std::vector<std::shared_ptr<void>> holders_;  // torch's graphs, where those count its users
 };
 
 /// Two int64 for each generator: its seed, and the step's first offset.

@@ -1,13 +1,13 @@
 #include "stepgraph/torch_compat/dispatch_hook.h"
 
 #include <mutex>
-#include <optional>
 #include <unordered_set>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/AutogradState.h>
 #include <torch/library.h>
 
+#include "stepgraph/support/error.h"
 #include "stepgraph/torch_compat/version.h"
 
 namespace stepgraph {
@@ -16,17 +16,18 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-// Calls are taken at this key. Torch 2.11 leaves it free, so a thread switches it on, and one
-// fallback gets all operators.
-constexpr DispatchKey hooked_key = DispatchKey::Fake;
-// Newer torch takes a thread with that key on for one with fake tensors, and its Python library
-// brings a fallback for it. There a thread switches this key on, which ranks above autograd, and it
-// sends each call on with the other key added.
-constexpr DispatchKey entry_key = DispatchKey::TESTING_ONLY_GenericMode;
+// Calls are taken at `hooked_key`, just above Python's dispatch modes and subclasses. A thread
+// switches the hook on with `switch_key`.
+//
+// Torch 2.11 leaves the Fake key free, so that is both, and one fallback gets all operators. Newer
+// torch has no free key there. So a free key above autograd sends each call on with functorch's key
+// added, where each operator gets a kernel of ours.
+constexpr bool is_direct = !STEPGRAPH_TORCH_SINCE(12);
+constexpr DispatchKey hooked_key =
+    is_direct ? DispatchKey::Fake : DispatchKey::FuncTorchDynamicLayerBackMode;
+constexpr DispatchKey switch_key = is_direct ? hooked_key : DispatchKey::TESTING_ONLY_GenericMode;
 
 thread_local const DispatchHook::Handler* current_handler = nullptr;
-
-DispatchKey switch_key();
 
 DispatchKeySet after(DispatchKey key) {
   return {DispatchKeySet::FULL_AFTER, key};
@@ -54,25 +55,22 @@ void take_call(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::S
   }
 }
 
-// One operator's kernel at the hooked key. It outranks torch's fallback, which keeps its own calls.
+// It outranks functorch's fallback, which keeps the calls for which that has switched the key on.
 struct HookedKernel final : c10::OperatorKernel {
-  explicit HookedKernel(const c10::OperatorHandle& op) {
-    if (op.hasComputedKernelForDispatchKey(hooked_key))
-      former.emplace(op.getComputedKernelForDispatchKey(hooked_key));
-  }
+  explicit HookedKernel(const c10::OperatorHandle& op)
+      : former(op.getComputedKernelForDispatchKey(hooked_key)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
-    const bool is_ours = c10::impl::tls_is_dispatch_key_included(entry_key) &&
-                         !c10::impl::tls_is_dispatch_key_excluded(entry_key);
-    if (is_ours || !former) {
-      take_call(op, keys, stack);
+    if (c10::impl::tls_is_dispatch_key_included(hooked_key) &&
+        !c10::impl::tls_is_dispatch_key_excluded(hooked_key)) {
+      former.callBoxed(op, keys, stack);
     } else {
-      former->callBoxed(op, keys, stack);
+      take_call(op, keys, stack);
     }
   }
 
-  std::optional<c10::SafeKernelFunction> former;
+  c10::SafeKernelFunction former;
 };
 
 // An operator gets its kernel when it is first called, so it may be defined in the midst of a step.
@@ -82,6 +80,11 @@ void give_kernel(const c10::OperatorHandle& op) {
   static auto* registrations = new std::vector<c10::RegistrationHandleRAII>();
   const std::scoped_lock lock(mutex);
   if (!given->insert(op).second) return;
+  // Torch warns of the few operators that have a kernel there already. Ours calls that.
+  struct : c10::WarningHandler {
+    void process(const c10::Warning& /*warning*/) override {}
+  } silent;
+  const c10::WarningUtils::WarningHandlerGuard no_warning(&silent);
   registrations->push_back(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), hooked_key,
       c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<HookedKernel>(op)), std::nullopt,
@@ -90,21 +93,21 @@ void give_kernel(const c10::OperatorHandle& op) {
 
 void enter(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   give_kernel(op);
-  op.redispatchBoxed((keys & after(entry_key)).add(hooked_key), stack);
+  op.redispatchBoxed((keys & after(switch_key)).add(hooked_key), stack);
 }
 
-DispatchKey switch_key() {
-  static const DispatchKey key = [] {
-    const bool taken = STEPGRAPH_TORCH_SINCE(12) ||
-                       c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(hooked_key);
-    const DispatchKey free_key = taken ? entry_key : hooked_key;
-    static auto* library =
-        new torch::Library(torch::Library::IMPL, "_", free_key, __FILE__, __LINE__);
-    library->fallback(taken ? torch::CppFunction::makeFromBoxedFunction<&enter>()
-                            : torch::CppFunction::makeFromBoxedFunction<&take_call>());
-    return free_key;
+DispatchKey claim_key() {
+  [[maybe_unused]] static const torch::Library* const library = [] {
+    if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(switch_key)) {
+      throw CompileError(c10::str("Another library has taken torch's ", switch_key,
+                                  " dispatch key, which stepgraph records with. "
+                                  "Compile in a process that does not load that library."));
+    }
+    auto* made = new torch::Library(torch::Library::IMPL, "_", switch_key, __FILE__, __LINE__);
+    made->fallback(torch::CppFunction::makeFromBoxedFunction<(is_direct ? &take_call : &enter)>());
+    return made;
   }();
-  return key;
+  return switch_key;
 }
 
 }  // namespace
@@ -112,7 +115,7 @@ DispatchKey switch_key() {
 DispatchHook::DispatchHook(Handler handle)
     : handle_(std::move(handle)),
       multithreading_(c10::AutogradState::get_tls_state().get_multithreading_enabled()),
-      key_(switch_key()) {
+      key_(claim_key()) {
   current_handler = &handle_;
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
@@ -126,10 +129,10 @@ bool DispatchHook::active() {
   return current_handler != nullptr;
 }
 
-DispatchHook::Pause::Pause() : key(switch_key()) {}
+DispatchHook::Pause::Pause() : key(switch_key) {}
 
 DispatchHook::Resume::Resume()
     : keys(c10::impl::tls_local_dispatch_key_set().included_,
-           c10::impl::tls_local_dispatch_key_set().excluded_.remove(switch_key())) {}
+           c10::impl::tls_local_dispatch_key_set().excluded_.remove(switch_key)) {}
 
 }  // namespace stepgraph

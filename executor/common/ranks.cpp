@@ -57,11 +57,11 @@ std::vector<Comparison> worst_of_ranks(const std::vector<Comparison>& own,
   if (communicators.empty()) return own;
   const Membership& group = communicators[0]->engine().membership();
   Entries entries;
-  for (Comparison one : own) {
+  for (size_t place = 0; Comparison one : own) {
     one.rank = group.world_rank(group.rank);
     const double badness = std::isnan(one.share_of_bound()) ? HUGE_VAL : one.share_of_bound();
-    entries.emplace(one.what,
-                    nlohmann::json{!one.passed(), badness, -one.rank, entries.size(), one});
+    const nlohmann::json entry{!one.passed(), badness, -one.rank, place++, one};
+    entries[one.what] = std::max(entries[one.what], entry);
   }
   std::multimap<size_t, Comparison> in_order;
   for (const auto& [what, entry] : greatest(entries, communicators))

@@ -1,6 +1,7 @@
 """Takes nested arguments and results apart into their tensors, and puts them together again."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from numbers import Number
@@ -13,6 +14,8 @@ from stepgraph.errors import InputError
 from stepgraph.torch_compat import pytree
 
 PLAIN = (type(None), Number, str, bytes, Enum, torch.dtype, torch.device, torch.Size, nn.Module)
+KEPT_WHOLE = torch.Size, defaultdict
+"""Pytree would make a tuple of the one, and tell the others apart by their factories."""
 
 
 class Leaf(NamedTuple):
@@ -43,7 +46,7 @@ def flatten(value: Any, tensors: list[Tensor], what: str) -> Structure:
             return Leaf(type(leaf), leaf)
         return Leaf(type(leaf), flatten(items_of(leaf, what), tensors, what))
 
-    leaves, spec = pytree.tree_flatten(value)
+    leaves, spec = pytree.tree_flatten(value, lambda each: type(each) in KEPT_WHOLE)
     described = tuple(map(describe, leaves))
     return None if isinstance(value, Tensor) else Tree(spec, described)
 
@@ -68,6 +71,8 @@ def rebuild(structure: Structure, tensors: Iterator[Tensor]) -> Any:
         if not isinstance(leaf.value, Tree):
             return leaf.value
         items = rebuild(leaf.value, tensors)
+        if leaf.kind is defaultdict:
+            return items
         return leaf.kind(**items) if dataclasses.is_dataclass(leaf.kind) else leaf.kind(items)
 
     if structure is None:
@@ -77,11 +82,17 @@ def rebuild(structure: Structure, tensors: Iterator[Tensor]) -> Any:
     )
 
 
+def paths(spec: pytree.TreeSpec, start: str) -> Iterator[str]:
+    if spec.is_leaf():
+        yield start
+    for index, child in enumerate(spec.children()):
+        is_keyed = isinstance(spec.context, list) and len(spec.context) == spec.num_children
+        yield from paths(child, f"{start}[{spec.context[index] if is_keyed else index!r}]")
+
+
 def places(tree: Tree, start: str = "") -> Iterator[tuple[str, Leaf | None]]:
     """The tensors and plain values, each with its path, as in `[0]['x']`."""
-    numbered, _ = pytree.tree_flatten_with_path(tree.spec.unflatten(range(len(tree.leaves))))
-    for path, number in numbered:
-        leaf, place = tree.leaves[number], start + pytree.keystr(path)
+    for place, leaf in zip(paths(tree.spec, start), tree.leaves, strict=True):
         if leaf and isinstance(leaf.value, Tree):
             yield from places(leaf.value, place)
         else:

@@ -3,7 +3,7 @@
 import gc
 import random
 import weakref
-from collections import UserDict, namedtuple
+from collections import UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -74,6 +74,18 @@ def test_containers_that_torch_does_not_know_reach_the_step_as_they_are(device):
         stepgraph.InputError, match=r"\['row'\]\[0\] is a float32 .* \[3\], .* \[2\]"
     ):
         executor(sample(size=3))
+
+
+def test_a_size_a_packed_sequence_and_a_fresh_defaultdict_are_arguments():
+    def step(size, packed, counts):
+        return packed.data.sum() * size.numel() + counts["n"], size
+
+    def arguments(n):
+        packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+        return torch.Size([2, 3]), packed, defaultdict(lambda: 0, n=torch.tensor(n))
+
+    total, size = stepgraph.compile(step, arguments(1.0))(*arguments(2.0))
+    assert (total.item(), type(size)) == (32, torch.Size)
 
 
 def test_queued_replays_each_see_their_own_rate_and_host_batch(device):

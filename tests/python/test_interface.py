@@ -81,7 +81,9 @@ def test_all_buffers_start_as_the_first_ranks(device):
 
 
 def test_another_torch_is_refused():
-    with pytest.raises(ImportError, match=re.escape(f"{torch.__version__}, and this is torch 2.9.0")):
+    with pytest.raises(
+        ImportError, match=re.escape(f"{torch.__version__}, and this is torch 2.9.0")
+    ):
         _torch_version.require_built_version("2.9.0")
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import stepgraph
 
@@ -27,10 +27,22 @@ def test_an_operator_may_be_defined_in_the_midst_of_a_step(device):
     assert torch.equal(executor(x + 1), 3 * x + 4)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_fake_tensors_still_work_after_compiling():
-    from torch._subclasses import FakeTensorMode
+def test_calls_under_a_dispatch_mode_are_recorded(device):
+    total = torch.zeros(2, 2, device=device)
 
-    stepgraph.compile(lambda x: x.sin() @ x, (torch.ones(2, 2),))
-    with FakeTensorMode():
-        assert (torch.ones(3, 5).sin() @ torch.ones(5, 7)).shape == (3, 7)
+    def step(x):
+        with FlopCounterMode(display=False):
+            total.add_(x @ x)
+
+    executor = stepgraph.compile(step, (torch.eye(2, device=device),))
+    for _ in range(5):
+        executor()
+    assert total.tolist() == [[5, 0], [0, 5]]
+
+
+def test_function_transforms_work_in_a_step_and_after_it(device):
+    slopes = torch.func.vmap(torch.func.grad(lambda x: (x.sin() * x).sum()))
+    x = torch.arange(6.0, device=device).view(3, 2)
+    executor = stepgraph.compile(slopes, (x + 1,))
+    for found in (executor(x), slopes(x)):
+        torch.testing.assert_close(found, x.cos() * x + x.sin())

@@ -37,13 +37,22 @@ TEST(TextFile, GivesTheSameTextHoweverItWasSaved) {
   }
 }
 
+TEST(TextFile, TellsUtf16WithoutAMarkThatStartsInAnotherScript) {
+  std::u16string wide =
+      u"\u0432\u043e\u0437\u0440\u0430\u0441\u0442,\u2500\u2500\u2500\u2500\u2500\u2500\u2500\n";
+  for (int row = 0; row < 9; ++row) wide += u"31,0\n";
+  for (const bool big_endian : {false, true}) {
+    EXPECT_EQ(read(utf16(wide, big_endian)), read(utf16(u'\ufeff' + wide, big_endian)));
+  }
+}
+
 TEST(TextFile, KeepsBytesThatAreNotUtf8) {
   EXPECT_EQ(read("caf\xe9"), "caf\xe9");
 }
 
 TEST(TextFile, RefusesWhatIsNotText) {
   EXPECT_THAT([] { read({"PK\3\4\0\0\0\0", 8}); }, throws<InputError>("a.txt", "not text"));
-  const std::u16string tokens{464, 220, 198, 262, 11, 257, 220, 13, 198, 50256};
+  const std::u16string tokens{464, 220, 198, 262, 6, 257, 220, 13, 198, 50256};
   EXPECT_THAT([&] { read(utf16(tokens, false)); }, throws<InputError>("not text", "data.tokens"));
   EXPECT_THAT([] { read("\xff\xfex"); }, throws<InputError>("a.txt", "UTF-16"));
 }

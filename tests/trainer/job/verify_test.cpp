@@ -9,6 +9,8 @@
 
 #include <ATen/ATen.h>
 
+#include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/tests/support/devices.h"
 #include "stepgraph/tests/support/ranks.h"
@@ -194,6 +196,17 @@ TEST_P(Verify, RanksAgreeOnTheVerdict) {
     const bool faulty = Environment::read().rank == 1;
     const Fault fault = change_constant("batch_norm", 0.1, faulty ? 0.2 : 0.1);
     EXPECT_THAT(verdict(verify_small(device(), {}, fault)), HasSubstr("on rank 1, in the buffers"));
+  });
+}
+
+TEST(Verdicts, OfRanksKeepTheWorstOfOneName) {
+  test::run_on_ranks(2, [] {
+    const auto ranks = Communicator::from_environment({.device = c10::kCPU});
+    const std::vector<Comparison> worst = worst_of_ranks(
+        {{"loss", 0, 1}, {"draws", 0, 1}, {"draws", 2.0 * ranks->rank(), 1}}, {ranks});
+    EXPECT_THAT(worst, testing::ElementsAre(
+                           Field(&Comparison::what, "loss"),
+                           AllOf(Field(&Comparison::error, 2), Field(&Comparison::rank, 1))));
   });
 }
 

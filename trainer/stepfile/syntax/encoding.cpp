@@ -1,6 +1,7 @@
 #include "stepgraph/trainer/stepfile/syntax/encoding.h"
 
 #include <algorithm>
+#include <cctype>
 #include <string_view>
 
 #include <fmt/format.h>
@@ -15,14 +16,15 @@ namespace {
 constexpr std::string_view mark = "\xef\xbb\xbf";
 
 bool is_control(unsigned char byte) {
-  return byte < ' ' && byte != '\t' && byte != '\n' && byte != '\f' && byte != '\r' &&
-         byte != '\x1a';
+  return byte < ' ' && std::isspace(byte) == 0 && byte != '\x1a' && byte != '\x1b';
 }
 
-// ICU's name for the encoding, if it is sure enough. It is never sure among those of one byte.
-std::string detect(std::string_view bytes) {
+// ICU's name for the encoding, if it is sure enough. It looks for UTF-16 in the first 30 bytes, so
+// it gets pieces from all over the file.
+std::string detect(std::string_view file) {
   constexpr int least_confidence = 30;
-  bytes = bytes.substr(0, 4096);
+  std::string bytes;
+  for (size_t i = 0; i < 8; ++i) bytes += file.substr(file.size() / 4 * i / 8 * 4, 4);
   UErrorCode status = U_ZERO_ERROR;
   const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
   ucsdet_setText(detector.getAlias(), bytes.data(), static_cast<int>(bytes.size()), &status);
