@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph::formats {
@@ -42,11 +43,9 @@ std::vector<NamedTensor> read_tensors(const std::filesystem::path& path, const L
   if (is_npy(file->bytes()) || lower_case(path.extension().string()) == ".npy") {
     return {{path.stem(), tensor_of(parse_npy(file->bytes(), path), file)}};
   }
-  std::vector<NamedTensor> tensors;
-  for (const Array& array : parse_safetensors(file->bytes(), path)) {
-    tensors.push_back({array.name, tensor_of(array, file)});
-  }
-  return tensors;
+  return mapped(parse_safetensors(file->bytes(), path), [&](const Array& array) {
+    return NamedTensor{array.name, tensor_of(array, file)};
+  });
 }
 
 FileSummary write_tensors(const std::filesystem::path& path, std::vector<NamedTensor> tensors,
@@ -54,8 +53,7 @@ FileSummary write_tensors(const std::filesystem::path& path, std::vector<NamedTe
   // The widest come first, which keeps each aligned.
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const NamedTensor& named) { return named.tensor.element_size(); });
-  std::vector<Array> arrays(tensors.size());
-  std::ranges::transform(tensors, arrays.begin(), describe);
+  const std::vector<Array> arrays = mapped(tensors, describe);
 
   const OutputFile file(path);
   FileSummary summary;

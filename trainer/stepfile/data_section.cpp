@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,10 +14,15 @@
 namespace stepgraph {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace types;
+using Format = DataSpec::Format;
 
 constexpr int64_t most_names = 10'000;
+const std::map<std::string, Format> data_formats{{"csv", Format::csv},
+                                                 {"text", Format::text},
+                                                 {"arrays", Format::arrays},
+                                                 {"tokens", Format::tokens},
+                                                 {"random", Format::random}};
 
 Type field_table() {
   return table(
@@ -46,44 +51,21 @@ std::optional<char> read_character(const Value* value) {
   return value->text[0];
 }
 
-void read_csv(const Value& section, DataSpec& data) {
-  data.format = DataSpec::Format::csv;
-  data.scale = section["scale"].number;
-  data.ignore = section["ignore"].texts();
-  data.delimiter = read_character(section.find("delimiter"));
-  data.decimal = read_character(section.find("decimal"));
-  if (data.files.size() > 1) {
+void check_format(const Value& section, const DataSpec& data) {
+  if (data.format == Format::csv && data.files.size() > 1) {
     throw InputError(data.files_where, fmt::format("CSV data is one file, but this names {}. Join "
                                                    "them, or name one.",
                                                    data.files.size()));
   }
-}
-
-void read_text(const Value& section, DataSpec& data) {
-  data.format = DataSpec::Format::text;
-  data.context = section["context"].integer;
-  if (data.context == 0) {
+  if (data.format == Format::text && data.context == 0) {
     throw InputError(section.where,
                      "text needs `context`, the bytes in a row. Add it, or add "
                      "`format: csv` if the file is a table.");
   }
-}
-
-void read_tokens(const Value& section, DataSpec& data) {
-  data.format = DataSpec::Format::tokens;
-  data.context = section["context"].integer;
-  data.token_type = section["tokens"].text;
-  if (const Value* classes = section.find("classes")) data.classes = classes->integer;
-  if (data.context == 0) throw InputError(section.where, "add `context`, the tokens in a row.");
-}
-
-void read_arrays(const Value& section, DataSpec& data) {
-  data.format = DataSpec::Format::arrays;
-  data.scale = section["scale"].number;
-  data.ignore = section["ignore"].texts();
-  data.ids = section["ids"].texts();
-  data.numbers = section["numbers"].texts();
-  if (data.target.size() > 1) {
+  if (data.format == Format::tokens && data.context == 0) {
+    throw InputError(section.where, "add `context`, the tokens in a row.");
+  }
+  if (data.format == Format::arrays && data.target.size() > 1) {
     throw InputError(data.target_where, "the target is one array. Name one.");
   }
   if (std::ranges::find_first_of(data.ids, data.numbers) != data.ids.end()) {
@@ -111,7 +93,6 @@ RandomField read_field(const Value& field, int64_t rows) {
 }
 
 void read_random(const Value& section, DataSpec& data) {
-  data.format = DataSpec::Format::random;
   if (const Value* rows = section.find("rows")) data.rows = rows->integer;
   if (std::ssize(section["random"].items) > limits::fields) {
     throw InputError(
@@ -198,34 +179,33 @@ DataSpec read_data(const Value& section, const FileFinder& find) {
         fmt::format("{} Or, if the file is a table, add `format: csv`.", error.what()));
   }
 
-  DataSpec data;
-  data.batch = section["batch"].integer;
-  data.validation = section["validation"].number;
+  // The keys of the other formats are now known to be at their defaults.
+  DataSpec data{.format = data_formats.at(format),
+                .batch = section["batch"].integer,
+                .validation = section["validation"].number,
+                .shuffle = section["shuffle"].flag,
+                .target = section["target"].texts(),
+                .scale = section["scale"].number,
+                .ignore = section["ignore"].texts(),
+                .context = section["context"].integer,
+                .where = section.where,
+                .files_where = section.where_of("file"),
+                .target_where = section.where_of("target"),
+                .ids = section["ids"].texts(),
+                .numbers = section["numbers"].texts(),
+                .token_type = section["tokens"].text};
+  if (const Value* classes = section.find("classes")) data.classes = classes->integer;
   if (const Value* split = section.find("split"))
     data.split = split->text == "tail" ? DataSpec::HeldOut::tail : DataSpec::HeldOut::random;
-  data.shuffle = section["shuffle"].flag;
-  data.target = section["target"].texts();
   if (section["keep_on"].text == "device") data.keep_on = DataSpec::Place::device;
   if (section["keep_on"].text == "host") data.keep_on = DataSpec::Place::host;
-  data.where = section.where;
-  data.files_where = section.where_of("file");
-  data.target_where = section.where_of("target");
   for (const Value& name : section["file"].items) {
-    const std::vector<fs::path> files = find(name);
-    data.files.insert(data.files.end(), files.begin(), files.end());
+    std::ranges::move(find(name), std::back_inserter(data.files));
   }
-
-  if (format == "csv") {
-    read_csv(section, data);
-  } else if (format == "text") {
-    read_text(section, data);
-  } else if (format == "arrays") {
-    read_arrays(section, data);
-  } else if (format == "tokens") {
-    read_tokens(section, data);
-  } else {
-    read_random(section, data);
-  }
+  data.delimiter = read_character(section.find("delimiter"));
+  data.decimal = read_character(section.find("decimal"));
+  check_format(section, data);
+  if (data.format == Format::random) read_random(section, data);
   return data;
 }
 

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "stepgraph/support/mapped.h"
+
 namespace stepgraph {
 namespace {
 
@@ -44,9 +46,8 @@ std::string text_of(const Value& value, const Type& type) {
   if (type.kind == Kind::integer) return fmt::to_string(value.integer);
   if (type.kind == Kind::number) return fmt::to_string(value.number);
   if (type.kind != Kind::list) return value.text;
-  std::vector<std::string> items;
-  items.reserve(value.items.size());
-  for (const Value& item : value.items) items.push_back(text_of(item, *type.element));
+  const auto items =
+      mapped(value.items, [&](const Value& item) { return text_of(item, *type.element); });
   if (type.bare_element && items.size() == 1) return items[0];
   return fmt::format("[{}]", fmt::join(items, ", "));
 }

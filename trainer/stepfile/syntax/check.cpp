@@ -11,6 +11,7 @@
 #include <fmt/ranges.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 #include "stepgraph/trainer/stepfile/syntax/type.h"
@@ -125,10 +126,6 @@ bool read_number(const std::string& text, const Type& type, Value& value) {
   return true;
 }
 
-void check_choice(const std::string& word, const Type& type, const Location& where) {
-  if (!contains(type.choices, word)) unknown("choice", word, type.choices, where);
-}
-
 Value check_scalar(const YamlNode& node, const Type& type, const Location& where) {
   Value value{.where = where};
   bool fits = node.kind == YamlNode::Kind::scalar && !node.text.empty();
@@ -137,7 +134,8 @@ Value check_scalar(const YamlNode& node, const Type& type, const Location& where
   } else if (fits && (type.kind == Kind::integer || type.kind == Kind::number)) {
     fits = read_number(node.text, type, value);
   } else if (fits) {
-    if (type.kind == Kind::choice) check_choice(node.text, type, where);
+    if (type.kind == Kind::choice && !contains(type.choices, node.text))
+      unknown("choice", node.text, type.choices, where);
     fits = type.kind != Kind::name || is_name(node.text);
     value.text = node.text;
   }
@@ -191,7 +189,8 @@ Value check_table(const YamlNode& node, const Type& type, const Location& where)
   }
   for (const YamlNode::Entry& entry : node.entries) {
     const Key* key = type.find(entry.key->text);
-    if (key == nullptr) unknown("key", entry.key->text, type.key_names(), where_of(entry, where));
+    if (key == nullptr)
+      unknown("key", entry.key->text, mapped(type.keys, &Key::name), where_of(entry, where));
     value.items.push_back(check_entry(entry, *key->type, where));
   }
   for (const Key& key : type.keys) {

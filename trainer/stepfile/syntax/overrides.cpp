@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 #include "stepgraph/trainer/stepfile/syntax/node.h"
@@ -84,7 +85,8 @@ class Override {
     const auto [head, rest] = split(path);
     const Key* key = type.find(head);
     if (key == nullptr) {
-      fail(fmt::format("unknown key \"{}\". {}", head, suggest(head, type.key_names())));
+      fail(fmt::format("unknown key \"{}\". {}", head,
+                       suggest(head, mapped(type.keys, &Key::name))));
     }
     return set(written_out(node, type.shorthand), head, *key->type, rest);
   }

@@ -17,12 +17,6 @@ const Key* Type::find(std::string_view key) const {
   return found == keys.end() ? nullptr : &*found;
 }
 
-std::vector<std::string> Type::key_names() const {
-  std::vector<std::string> names(keys.size());
-  std::ranges::transform(keys, names.begin(), &Key::name);
-  return names;
-}
-
 std::map<std::string, Key, std::less<>>& layer_tables() {
   static std::map<std::string, Key, std::less<>> tables;
   return tables;

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/trainer/stepfile/syntax/node.h"
 #include "stepgraph/trainer/stepfile/syntax/value.h"
 
@@ -63,7 +64,6 @@ struct Type {
   std::string shorthand;  ///< the key whose value may stand for the whole table
 
   const Key* find(std::string_view key) const;
-  std::vector<std::string> key_names() const;
 };
 
 /// The words in which tables of keys are written.
@@ -93,10 +93,7 @@ Type layers();
 /// A choice among values that have a `name_of`.
 template <typename Enum>
 Type choice_of(const std::vector<Enum>& values) {
-  std::vector<std::string> names;
-  names.reserve(values.size());
-  for (const Enum value : values) names.emplace_back(name_of(value));
-  return choice(std::move(names));
+  return choice(mapped(values, [](Enum value) { return std::string(name_of(value)); }));
 }
 
 /// The value that a `choice_of(values)` names.

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/trainer/stepfile/syntax/type.h"
 
 namespace stepgraph {
@@ -26,17 +27,11 @@ const Location& Value::where_of(std::string_view name) const {
 }
 
 std::vector<int64_t> Value::integers() const {
-  std::vector<int64_t> result;
-  result.reserve(items.size());
-  for (const Value& item : items) result.push_back(item.integer);
-  return result;
+  return mapped(items, &Value::integer);
 }
 
 std::vector<std::string> Value::texts() const {
-  std::vector<std::string> result;
-  result.reserve(items.size());
-  for (const Value& item : items) result.push_back(item.text);
-  return result;
+  return mapped(items, &Value::text);
 }
 
 }  // namespace stepgraph
