@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "stepgraph/support/mapped.h"
+
 namespace stepgraph {
 
 /// What the loss makes of the target, which decides how a CSV's target column is read.
@@ -30,10 +32,7 @@ struct BatchLayout {
 };
 
 inline std::vector<std::string> input_names(const BatchLayout& layout) {
-  std::vector<std::string> names;
-  names.reserve(layout.inputs.size());
-  for (const Field& input : layout.inputs) names.push_back(input.name);
-  return names;
+  return mapped(layout.inputs, &Field::name);
 }
 
 }  // namespace stepgraph

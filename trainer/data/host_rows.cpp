@@ -6,6 +6,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
+#include "stepgraph/support/mapped.h"
+
 namespace stepgraph {
 namespace {
 
@@ -70,14 +72,12 @@ int64_t HostRows::bytes_each_row() const {
 }
 
 std::vector<at::Tensor> HostRows::make_room(int64_t rows, at::TensorOptions options) const {
-  std::vector<at::Tensor> room;
-  for (const Column& column : columns_) {
+  return mapped(columns_, [&](const Column& column) {
     std::vector<int64_t> shape = column[0].sizes().vec();
     shape[0] = rows;
     if (span_ > 1) shape.push_back(span_);
-    room.push_back(at::empty(shape, options.dtype(column[0].dtype())));
-  }
-  return room;
+    return at::empty(shape, options.dtype(column[0].dtype()));
+  });
 }
 
 void HostRows::copy(std::span<const int64_t> starts, const std::vector<at::Tensor>& room,

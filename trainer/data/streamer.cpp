@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "stepgraph/collectives/common/busy.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph {
@@ -94,11 +95,9 @@ std::pair<Chunk, std::vector<at::Tensor>> Streamer::next() {
   Slot& slot = slots_[turn_];
   turn_ = 1 - turn_;
   if (copy_stream_) check_cuda(cudaStreamWaitEvent(current_stream(), slot.uploaded.get()), doing);
-  std::vector<at::Tensor> taken;
-  taken.reserve(slot.on_device.size());
-  for (const at::Tensor& column : slot.on_device) {
-    taken.push_back(column.slice(0, 0, std::ssize(slot.chunk.starts)).clone());
-  }
+  std::vector<at::Tensor> taken = mapped(slot.on_device, [&](const at::Tensor& column) {
+    return column.slice(0, 0, std::ssize(slot.chunk.starts)).clone();
+  });
   if (copy_stream_) check_cuda(cudaEventRecord(slot.taken.get(), current_stream()), doing);
   Chunk chunk = std::move(slot.chunk);
   upload(slots_[turn_]);

@@ -6,14 +6,22 @@
 
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
+#include "stepgraph/trainer/stepfile/names.h"
 
 namespace stepgraph::csv {
 namespace {
 
+// The columns with exactly that name, else those with its loose name.
 std::vector<size_t> find_columns(const Header& header, const std::string& name,
                                  const std::string& key, const Location& where) {
-  std::vector<size_t> columns = header.columns_named(name);
-  if (!columns.empty()) return columns;
+  const std::string loose = loose_name(name);
+  std::vector<size_t> exact;
+  std::vector<size_t> close;
+  for (size_t column = 0; column < header.names.size(); ++column) {
+    if (header.names[column] == name) exact.push_back(column);
+    if (loose_name(header.names[column]) == loose) close.push_back(column);
+  }
+  if (!close.empty()) return exact.empty() ? close : exact;
   const std::string advice =
       header.names.size() > 1
           ? suggest(name, header.names)

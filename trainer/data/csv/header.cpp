@@ -108,17 +108,6 @@ void check_title(RecordReader reader, const Record& header, const std::string& f
 
 }  // namespace
 
-std::vector<size_t> Header::columns_named(std::string_view name) const {
-  const std::string loose = loose_name(name);
-  std::vector<size_t> exact;
-  std::vector<size_t> close;
-  for (size_t column = 0; column < names.size(); ++column) {
-    if (names[column] == name) exact.push_back(column);
-    if (loose_name(names[column]) == loose) close.push_back(column);
-  }
-  return exact.empty() ? close : exact;
-}
-
 Header find_header(std::string_view text, const DataSpec& spec) {
   const std::string file = spec.files.front();
   const std::optional<char> declared = take_declared_delimiter(text);

@@ -15,10 +15,6 @@ struct Header {
   std::vector<std::string> names;  ///< up to the last column that has one
   int line = 0;
   RecordReader rows;  ///< reads the rows below it
-
-  /// The columns with exactly that name, else those whose name differs only in letter case, spaces,
-  /// underscores and hyphens.
-  std::vector<size_t> columns_named(std::string_view name) const;
 };
 
 /// Finds the header and the delimiter together: the rows above the header may be anything, and the

@@ -24,8 +24,7 @@ struct Record {
 /// Splits text whose lines end in "\n" into records. A copy reads on from the same place.
 class RecordReader {
  public:
-  RecordReader(std::string_view text, char delimiter, int first_line = 1)
-      : rest_(text), delimiter_(delimiter), line_(first_line) {}
+  RecordReader(std::string_view text, char delimiter) : rest_(text), delimiter_(delimiter) {}
 
   /// Skips rows whose cells are all empty. False at the end of the text.
   bool next(Record& record);
@@ -39,7 +38,7 @@ class RecordReader {
 
   std::string_view rest_;
   char delimiter_;
-  int line_;
+  int line_ = 1;
 };
 
 /// Without the spaces at both ends, the no-break and zero-width kinds too.

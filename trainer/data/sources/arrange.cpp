@@ -84,7 +84,7 @@ Arranged arrange_like(std::shared_ptr<Dataset> dataset, const BatchLayout& train
     targets = match.order(trained.target->columns, given.target->columns, "target column", true);
   if (arranged.input_order.empty() && columns.empty() && targets.empty()) return arranged;
 
-  const std::shared_ptr<RowDataset> copy = rows->copy();
+  const auto copy = std::make_shared<RowDataset>(*rows);
   copy->reorder_inputs(arranged.input_order);
   if (!columns.empty()) copy->reorder_columns(false, columns);
   if (!targets.empty()) copy->reorder_columns(true, targets);
@@ -96,7 +96,7 @@ std::shared_ptr<Dataset> with_split(std::shared_ptr<Dataset> dataset,
                                     std::optional<uint64_t> seed) {
   const auto* rows = dynamic_cast<const RowDataset*>(dataset.get());
   if (rows == nullptr || rows->split_seed() == seed) return dataset;
-  std::shared_ptr<RowDataset> copy = rows->copy();
+  auto copy = std::make_shared<RowDataset>(*rows);
   copy->set_split_seed(seed);
   return copy;
 }

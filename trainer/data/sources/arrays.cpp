@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/data/sources/sources.h"
 #include "stepgraph/trainer/formats/tensor_file.h"
@@ -46,14 +47,8 @@ std::vector<Found> read_all(const DataSpec& spec) {
   return all;
 }
 
-std::vector<std::string> names_of(const std::vector<Found>& all) {
-  std::vector<std::string> names(all.size());
-  std::ranges::transform(all, names.begin(), &Found::name);
-  return names;
-}
-
 void spell_as_found(std::vector<std::string>& names, const std::vector<Found>& all) {
-  const auto places = match_names(names, names_of(all));
+  const auto places = match_names(names, mapped(all, &Found::name));
   for (size_t i = 0; i < names.size(); ++i) {
     if (places[i]) names[i] = all[*places[i]].name;
   }
@@ -78,7 +73,7 @@ std::vector<Found> pick_inputs(std::vector<Found> all, const DataSpec& spec) {
 
 std::vector<Found> choose(std::vector<Found> all, const DataSpec& spec) {
   if (!spec.inputs.empty()) return pick_inputs(std::move(all), spec);
-  const std::vector<std::string> names = names_of(all);
+  const std::vector<std::string> names = mapped(all, &Found::name);
   for (const auto* named : {&spec.target, &spec.ignore, &spec.ids, &spec.numbers}) {
     for (const std::string& name : *named) {
       if (lists(names, name)) continue;
@@ -112,79 +107,44 @@ int64_t count_rows(const std::vector<Found>& arrays) {
   return arrays[0].values.size(0);
 }
 
-class ArrayDataset : public RowDataset {
- public:
-  ArrayDataset(const std::vector<Found>& arrays, const DataSpec& spec, TargetKind kind,
-               uint64_t seed)
-      : RowDataset(count_rows(arrays), spec, seed, spec.scale) {
-    for (const Found& array : arrays) {
-      if (lists(spec.target, array.name)) {
-        take_target(array, kind);
-      } else {
-        take_input(array, spec);
-      }
-    }
-    if (spec.scale != 1 && std::ranges::all_of(layout().inputs, [](const Field& input) {
-          return input.classes.has_value();
-        })) {
-      throw InputError(spec.where,
-                       "`scale` has nothing to multiply, since arrays of whole numbers are ids. "
-                       "List those that are amounts in data.numbers.");
-    }
-  }
+int64_t classes_of(const Found& array, std::string_view advice) {
+  const ValueRule rule = whole_numbers_below(most_classes, advice);
+  return static_cast<int64_t>(scan_values(array.values, rule, array.where)) + 1;
+}
 
-  std::shared_ptr<RowDataset> copy() const override {
-    return std::make_shared<ArrayDataset>(*this);
+void take_input(const Found& array, const DataSpec& spec, RowDataset& data) {
+  const auto& [name, values, where] = array;
+  const bool like_ids = !values.is_floating_point() && values.scalar_type() != at::kByte &&
+                        values.scalar_type() != at::kBool;
+  if (lists(spec.ids, name) || (like_ids && !lists(spec.numbers, name))) {
+    const int64_t classes = classes_of(
+        array,
+        "is no id, a whole number from 0. If it is an amount, list the array in data.numbers.");
+    data.add_input({.name = name, .classes = classes}, values);
+    return;
   }
+  const bool wide = values.scalar_type() == at::kDouble;
+  const double most = largest_float / std::max(std::abs(spec.scale), wide ? 1e-200 : 1);
+  if (values.is_floating_point()) scan_values(values, {-most, most, false, not_finite}, where);
+  data.add_input({.name = name}, values.dim() == 1 ? values.unsqueeze(1) : values);
+}
 
-  void check_labels(int64_t classes) const override {
-    if (!layout().target || layout().target->classes.value_or(0) <= classes) return;
-    const std::string advice = fmt::format("is past the model's {} outputs.", classes);
-    scan_values(target_.values, whole_numbers_below(classes, advice), target_.where);
+void take_target(const Found& array, TargetKind kind, RowDataset& data) {
+  const auto& [name, values, where] = array;
+  if (kind == TargetKind::classes) {
+    const int64_t classes = classes_of(array, "is no label. Number the classes from 0.");
+    data.set_target(
+        {.name = name, .classes = classes}, values.dim() == 2 ? values.squeeze(1) : values,
+        [array](int64_t outputs) { check_outputs(array.values, outputs, array.where); });
+    return;
   }
-
- private:
-  static int64_t classes_of(const Found& array, std::string_view advice) {
-    const ValueRule rule = whole_numbers_below(most_classes, advice);
-    return static_cast<int64_t>(scan_values(array.values, rule, array.where)) + 1;
-  }
-
-  void take_input(const Found& array, const DataSpec& spec) {
-    const auto& [name, values, where] = array;
-    const bool like_ids = !values.is_floating_point() && values.scalar_type() != at::kByte &&
-                          values.scalar_type() != at::kBool;
-    if (lists(spec.ids, name) || (like_ids && !lists(spec.numbers, name))) {
-      const int64_t classes = classes_of(
-          array,
-          "is no id, a whole number from 0. If it is an amount, list the array in data.numbers.");
-      add_input({.name = name, .classes = classes}, values);
-      return;
-    }
-    const bool wide = values.scalar_type() == at::kDouble;
-    const double most = largest_float / std::max(std::abs(spec.scale), wide ? 1e-200 : 1);
-    if (values.is_floating_point()) scan_values(values, {-most, most, false, not_finite}, where);
-    add_input({.name = name}, values.dim() == 1 ? values.unsqueeze(1) : values);
-  }
-
-  void take_target(const Found& array, TargetKind kind) {
-    target_ = array;
-    const auto& [name, values, where] = array;
-    if (kind == TargetKind::classes) {
-      const int64_t classes = classes_of(array, "is no label. Number the classes from 0.");
-      set_target({.name = name, .classes = classes},
-                 values.dim() == 2 ? values.squeeze(1) : values);
-      return;
-    }
-    scan_values(values,
-                kind == TargetKind::probabilities
-                    ? ValueRule{0, 1, false, "is out of range for a probability, which is 0 to 1."}
-                    : ValueRule{-largest_float, largest_float, false, not_finite},
-                where);
-    set_target({.name = name}, values);
-  }
-
-  Found target_;
-};
+  scan_values(values,
+              kind == TargetKind::probabilities
+                  ? ValueRule{0, 1, false, "is out of range for a probability, which is 0 to 1."}
+                  : ValueRule{-largest_float, largest_float, false, not_finite},
+              where);
+  data.set_target({.name = name}, values);
+}
 
 }  // namespace
 
@@ -193,7 +153,22 @@ std::shared_ptr<Dataset> load_arrays(const DataSpec& spec, TargetKind kind, uint
   DataSpec spelt = spec;
   for (auto* names : {&spelt.target, &spelt.ignore, &spelt.ids, &spelt.numbers, &spelt.inputs})
     spell_as_found(*names, all);
-  return std::make_shared<ArrayDataset>(choose(std::move(all), spelt), spelt, kind, seed);
+  const std::vector<Found> arrays = choose(std::move(all), spelt);
+  auto data = std::make_shared<RowDataset>(count_rows(arrays), spec, seed, spec.scale);
+  for (const Found& array : arrays) {
+    if (lists(spelt.target, array.name)) {
+      take_target(array, kind, *data);
+    } else {
+      take_input(array, spelt, *data);
+    }
+  }
+  const auto holds_ids = [](const Field& input) { return input.classes.has_value(); };
+  if (spec.scale != 1 && std::ranges::all_of(data->layout().inputs, holds_ids)) {
+    throw InputError(spec.where,
+                     "`scale` has nothing to multiply, since arrays of whole numbers are ids. "
+                     "List those that are amounts in data.numbers.");
+  }
+  return data;
 }
 
 }  // namespace stepgraph::sources

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stepgraph/support/mapped.h"
+
 namespace stepgraph::sources {
 namespace {
 
@@ -62,6 +64,11 @@ double scan_values(const at::Tensor& values, const ValueRule& rule, const Locati
   return largest;
 }
 
+void check_outputs(const at::Tensor& labels, int64_t outputs, const Location& where) {
+  const std::string advice = fmt::format("is past the model's {} outputs.", outputs);
+  scan_values(labels, whole_numbers_below(outputs, advice), where);
+}
+
 RowDataset::RowDataset(int64_t rows, const DataSpec& spec, std::optional<uint64_t> seed,
                        double scale)
     : rows_(rows),
@@ -70,15 +77,15 @@ RowDataset::RowDataset(int64_t rows, const DataSpec& spec, std::optional<uint64_
       split_seed_(spec.split == DataSpec::HeldOut::tail ? std::nullopt : seed),
       scale_(scale) {}
 
+void RowDataset::check_labels(int64_t classes) const {
+  if (layout_.target && layout_.target->classes > classes) refuse_labels_(classes);
+}
+
 std::vector<Column> RowDataset::columns(Split split) const {
-  std::vector<Column> parts;
-  parts.reserve(fields_.size());
-  for (const at::Tensor& all : fields_) {
-    const at::Tensor end =
-        split == Split::train ? all.slice(0, 0, training_) : all.slice(0, training_);
-    parts.push_back({split_seed() ? all : end});
-  }
-  return parts;
+  return mapped(fields_, [&](const at::Tensor& all) {
+    if (split_seed()) return Column{all};
+    return Column{split == Split::train ? all.slice(0, 0, training_) : all.slice(0, training_)};
+  });
 }
 
 RowSelection RowDataset::selection(Split split) const {
@@ -124,10 +131,11 @@ void RowDataset::add_input(Field field, const at::Tensor& values) {
   layout_.inputs.push_back(std::move(field));
 }
 
-void RowDataset::set_target(Field field, const at::Tensor& values) {
+void RowDataset::set_target(Field field, const at::Tensor& values, RefuseLabels refuse) {
   field.shape = values.sizes().slice(1).vec();
   fields_.push_back(values);
   layout_.target = std::move(field);
+  refuse_labels_ = std::move(refuse);
 }
 
 }  // namespace stepgraph::sources

@@ -35,19 +35,31 @@ inline constexpr int64_t most_classes = int64_t{1} << 31;
 /// Returns the largest value. Throws InputError at the first row that breaks the rule. It takes a
 /// few MiB at a time, so `values` may be larger than memory.
 double scan_values(const at::Tensor& values, const ValueRule& rule, const Location& where);
+/// The same for labels, of a model with that many outputs.
+void check_outputs(const at::Tensor& labels, int64_t outputs, const Location& where);
 
-/// A tensor for each field, with a row for each example.
+/// A tensor for each field, with a row for each example. A copy shares the values.
 class RowDataset : public Dataset {
  public:
+  /// Throws InputError at a label of `classes` or more, of which there is one.
+  using RefuseLabels = std::function<void(int64_t classes)>;
+
+  /// `seed` draws the held-out rows. `scale` multiplies the inputs that are numbers, as they are
+  /// converted.
+  RowDataset(int64_t rows, const DataSpec& spec, std::optional<uint64_t> seed, double scale = 1);
+
+  /// The field's shape is that of a row of `values`.
+  void add_input(Field field, const at::Tensor& values);
+  /// A field with classes needs `refuse`.
+  void set_target(Field field, const at::Tensor& values, RefuseLabels refuse = {});
+
   const BatchLayout& layout() const override { return layout_; }
+  void check_labels(int64_t classes) const override;
   std::vector<Column> columns(Split split) const override;
   RowSelection selection(Split split) const override;
   std::optional<uint64_t> split_seed() const override;
   RowStarts starts(Split split) const override;
   std::vector<at::Tensor> convert(std::vector<at::Tensor> taken) const override;
-
-  /// One to change, which shares the values.
-  virtual std::shared_ptr<RowDataset> copy() const = 0;
 
   /// Without a seed the last rows are held out.
   void set_split_seed(std::optional<uint64_t> seed) { split_seed_ = seed; }
@@ -55,15 +67,6 @@ class RowDataset : public Dataset {
   void reorder_inputs(const std::vector<size_t>& order);
   /// The same for the columns of a table's input, or of its target.
   void reorder_columns(bool of_target, const std::vector<size_t>& order);
-
- protected:
-  /// `seed` draws the held-out rows. `scale` multiplies the inputs that are numbers, as they are
-  /// converted.
-  RowDataset(int64_t rows, const DataSpec& spec, std::optional<uint64_t> seed, double scale = 1);
-
-  /// The field's shape is that of a row of `values`.
-  void add_input(Field field, const at::Tensor& values);
-  void set_target(Field field, const at::Tensor& values);
 
  private:
   int64_t rows_;
@@ -73,6 +76,7 @@ class RowDataset : public Dataset {
   double scale_;
   BatchLayout layout_;
   std::vector<at::Tensor> fields_;
+  RefuseLabels refuse_labels_;
 };
 
 }  // namespace stepgraph::sources

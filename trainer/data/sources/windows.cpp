@@ -61,8 +61,7 @@ class WindowDataset : public Dataset {
       if (is_text_) {
         check_bytes(parts_[i], files_[i], classes);
       } else {
-        const std::string advice = fmt::format("is past the model's {} outputs.", classes);
-        scan_values(parts_[i], whole_numbers_below(classes, advice), {files_[i]});
+        check_outputs(parts_[i], classes, {files_[i]});
       }
     }
   }
