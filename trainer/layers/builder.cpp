@@ -64,11 +64,12 @@ Place place_inside(const Place& outer, const Site& site, int* next_index) {
 void Builder::build() {
   network_.streams = file_.streams;
   network_.kept_values = static_cast<int>(layout_.inputs.size());
-  TensorTypes inputs;
-  inputs.reserve(layout_.inputs.size());
-  for (size_t i = 0; i < layout_.inputs.size(); ++i) inputs.push_back(input_type(i));
+  for (const Field& field : layout_.inputs) {
+    const auto place = static_cast<uint32_t>(inputs_.size());
+    inputs_.push_back({.shape = field.shape, .classes = field.classes, .checksum = place});
+  }
   int next_index = 0;
-  network_.body = build_list({.next_index = &next_index}, file_.model, std::move(inputs));
+  network_.body = build_list({.next_index = &next_index}, file_.model, inputs_);
 
   const TensorTypes& outputs = network_.body.outputs;
   if (outputs.size() != 1) {
@@ -81,11 +82,6 @@ void Builder::build() {
   loss_node_ = order_.add_layer("loss", -1);
   order_.add_flow(outputs[0].producer, loss_node_);
   resolve_orders();
-}
-
-TensorType Builder::input_type(size_t input) const {
-  const Field& field = layout_.inputs[input];
-  return {.shape = field.shape, .classes = field.classes, .checksum = static_cast<uint32_t>(input)};
 }
 
 Layer Builder::build_list(const Place& place, const Value& list, TensorTypes inputs) {
@@ -244,7 +240,7 @@ TensorTypes Builder::resolve_from(const std::string& list_path, const Value& nam
     }
     count_links(1, name.where);
     site.sources.push_back(static_cast<int>(*field));
-    inputs.push_back(input_type(*field));
+    inputs.push_back(inputs_[*field]);
   }
   return inputs;
 }
@@ -262,7 +258,7 @@ const Weight& Builder::tied_weight(const std::string& path, const Value& name) c
                                              "layer or an embedding.",
                                              name.text));
   }
-  return weight->tied_to != nullptr ? *weight->tied_to : *weight;
+  return weight->owner();
 }
 
 void Builder::note_streams(const std::string& list_path, const Value& options, const Site& site) {

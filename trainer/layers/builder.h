@@ -82,7 +82,6 @@ class Builder {
     std::string path;
   };
 
-  TensorType input_type(size_t input) const;
   Site& open_site(const Place& outer, const std::string& name, const Location& where);
   void close_site(Site& site, Layer layer, const TensorTypes& consumed, const Location& where);
   std::string name_of(const Place& outer, const Value& options) const;
@@ -100,6 +99,7 @@ class Builder {
   const StepFile& file_;
   const BatchLayout& layout_;
   Network& network_;
+  TensorTypes inputs_;  // the layout's
   std::unordered_map<std::string, Site*> by_path_;
   std::vector<PendingOrder> pending_;
   OrderGraph order_;

@@ -147,7 +147,7 @@ const at::Tensor& Context::declare(const std::string& name, Shape shape, Role ro
   } else if (role == Role::weight && (own_initialiser || weight.shape.size() > 1)) {
     weight.initialiser = place_.weight_initialiser;
   }
-  trains_ = trains_ || (weight.tied_to != nullptr ? *weight.tied_to : weight).is_trainable();
+  trains_ = trains_ || weight.owner().is_trainable();
   builder_.count_links(1, options_.where);
   return builder_.network().weights.declare(std::move(weight), options_.where).tensor;
 }

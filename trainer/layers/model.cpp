@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/trainer/layers/builder.h"
 #include "stepgraph/trainer/layers/layer.h"
@@ -71,8 +72,7 @@ ModelSummary build_network(const StepFile& file, const BatchLayout& layout, Netw
   summary.rows = network.traits.rows;
   summary.outline = std::move(network.outline);
   for (const Weight& weight : network.weights.all()) {
-    summary.weights.push_back(
-        {weight.name, weight.shape, (weight.tied_to != nullptr ? *weight.tied_to : weight).name});
+    summary.weights.push_back({weight.name, weight.shape, weight.owner().name});
   }
   if (!file.loss) return summary;
   if (!layout.target) {
@@ -134,8 +134,8 @@ struct Model::State {
 
 Model::Model(const StepFile& file, const BatchLayout& layout, ModelOptions options)
     : state_(std::make_unique<State>()) {
-  state_->network.ranks = options.ranks;
   State& state = *state_;
+  state.network.ranks = options.ranks;
   state.options = std::move(options);
   state.inputs.resize(layout.inputs.size());
   std::iota(state.inputs.begin(), state.inputs.end(), 0);
@@ -208,11 +208,10 @@ std::vector<NamedTensor> Model::named_buffers() const {
 }
 
 std::vector<at::Tensor> Model::statistics() const {
-  std::vector<at::Tensor> tensors;
-  for (const Weight& weight : state_->network.weights.all()) {
-    if (weight.role == layers::Role::buffer) tensors.push_back(weight.tensor);
-  }
-  return tensors;
+  const auto is_statistic = [](const Weight& weight) {
+    return weight.role == layers::Role::buffer;
+  };
+  return mapped(list(state_->network, is_statistic), &NamedTensor::tensor);
 }
 
 std::vector<NamedTensor> Model::state_dict() const {

@@ -96,11 +96,10 @@ void OrderGraph::check() const {
   }
 }
 
-void OrderGraph::report(const std::vector<Edge>& cycle) const {
-  std::vector<Edge> edges = cycle;
-  std::ranges::rotate(edges, std::ranges::max_element(edges, {}, &Edge::order));
+void OrderGraph::report(std::vector<Edge> cycle) const {
+  std::ranges::rotate(cycle, std::ranges::max_element(cycle, {}, &Edge::order));
   std::vector<std::string> names;
-  for (const Edge& edge : edges) {
+  for (const Edge& edge : cycle) {
     std::string name = names_[edge.to / layer_vertices];
     if (name.empty()) continue;
     if (edge.to % layer_vertices >= part_vertices) name += ".backward";
@@ -111,7 +110,7 @@ void OrderGraph::report(const std::vector<Edge>& cycle) const {
   if (std::ssize(names) > (2 * shown_at_each_end) + 1) {
     *names.erase(names.begin() + shown_at_each_end, names.end() - shown_at_each_end - 1) = "...";
   }
-  throw InputError(orders_[edges[0].order],
+  throw InputError(orders_[cycle[0].order],
                    fmt::format("this makes a cycle, where each must end before the next starts: "
                                "{}. Remove an `after` from it.",
                                fmt::join(names, " -> ")));

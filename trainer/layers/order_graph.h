@@ -36,7 +36,7 @@ class OrderGraph {
   };
 
   void connect(int from, int to, int order = -1) { edges_[from].push_back({to, order}); }
-  [[noreturn]] void report(const std::vector<Edge>& cycle) const;
+  [[noreturn]] void report(std::vector<Edge> cycle) const;
 
   std::vector<std::string> names_;
   std::vector<std::vector<Edge>> edges_;

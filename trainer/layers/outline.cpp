@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "stepgraph/support/checksum.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/trainer/layers/builder.h"
 #include "stepgraph/trainer/stepfile/flatten.h"
 
@@ -74,8 +75,7 @@ void layers::add_to_outline(const Context& layer, const std::string& path, bool 
     text =
         spell(layer.options(), 1 + std::max(std::ssize(input.shape), std::ssize(outputs[0].shape)));
   }
-  std::vector<uint32_t> sources;
-  for (const TensorType& source : layer.consumed()) sources.push_back(source.checksum);
+  std::vector<uint32_t> sources = mapped(layer.consumed(), &TensorType::checksum);
   if (is_among(text, {"add", "mul"})) std::ranges::sort(sources);
   // A layer's path says which weights it gets. A residual's are those of the layers inside.
   const std::string owner = has_weights && kind != "residual" ? path : "";

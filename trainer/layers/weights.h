@@ -26,6 +26,7 @@ struct Weight {
   const Weight* tied_to = nullptr;
   at::Tensor tensor;
 
+  const Weight& owner() const { return tied_to != nullptr ? *tied_to : *this; }
   bool is_buffer() const { return role == Role::buffer || role == Role::counter; }
   bool is_parameter() const { return !is_buffer() && tied_to == nullptr; }
   bool is_trainable() const { return is_parameter() && !frozen; }

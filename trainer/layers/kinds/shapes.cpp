@@ -71,34 +71,23 @@ const Kind transpose("transpose", "Swaps two dimensions.",
                      {key("dims", list(dim_type(), 2, 2), "The two dimensions.", "[1, 2]")}, "dims",
                      build_transpose);
 
-// The input without the dimension that `dim` names, and that dimension.
-struct Dropped {
-  TensorType rest;
-  int64_t dim = 0;
-  int64_t size = 0;
-};
-
-Dropped drop_dimension(const Context& layer) {
-  Dropped dropped{layer.input()};
-  Shape& shape = dropped.rest.shape;
-  const int64_t axis = layer.axis(layer["dim"], shape.size());
-  dropped.dim = axis + 1;
-  dropped.size = shape[axis];
-  shape.erase(shape.begin() + axis);
-  return dropped;
+TensorType without_axis(TensorType type, int64_t axis) {
+  type.shape.erase(type.shape.begin() + axis);
+  return type;
 }
 
 Layer build_select(Context& layer) {
-  const Dropped dropped = drop_dimension(layer);
+  const TensorType& input = layer.input();
+  const int64_t axis = layer.axis(layer["dim"], input.shape.size());
   const int64_t index = layer["index"].integer;
-  if (index >= dropped.size || index < -dropped.size) {
+  if (index >= input.shape[axis] || index < -input.shape[axis]) {
     layer.fail(fmt::format("dimension {} of the input {} has no index {}. Use 0 to {}, or -1 for "
                            "the last.",
-                           dropped.dim, describe(layer.input().shape), index, dropped.size - 1),
+                           axis + 1, describe(input.shape), index, input.shape[axis] - 1),
                "index");
   }
-  return unary(dropped.rest,
-               [dim = dropped.dim, index](const at::Tensor& x) { return x.select(dim, index); });
+  return unary(without_axis(input, axis),
+               [axis, index](const at::Tensor& x) { return x.select(axis + 1, index); });
 }
 
 const Kind select("select", "Takes one index of a dimension.",
@@ -107,13 +96,15 @@ const Kind select("select", "Takes one index of a dimension.",
                   "index", build_select);
 
 Layer build_squeeze(Context& layer) {
-  const Dropped dropped = drop_dimension(layer);
-  if (dropped.size != 1) {
+  const TensorType& input = layer.input();
+  const int64_t axis = layer.axis(layer["dim"], input.shape.size());
+  if (input.shape[axis] != 1) {
     layer.fail(fmt::format("dimension {} of the input {} is not of size 1. Name another `dim`.",
-                           dropped.dim, describe(layer.input().shape)),
+                           axis + 1, describe(input.shape)),
                "dim");
   }
-  return unary(dropped.rest, [dim = dropped.dim](const at::Tensor& x) { return x.squeeze(dim); });
+  return unary(without_axis(input, axis),
+               [axis](const at::Tensor& x) { return x.squeeze(axis + 1); });
 }
 
 const Kind squeeze("squeeze", "Removes a dimension of size 1.", {dim_key("dim", "-1")}, "dim",
@@ -122,9 +113,9 @@ const Kind squeeze("squeeze", "Removes a dimension of size 1.", {dim_key("dim", 
 const Kind mean("mean", "The mean over a dimension.", {dim_key("dim", "1")}, "dim",
                 [](Context& layer) {
                   layer.require_floats();
-                  const Dropped dropped = drop_dimension(layer);
-                  return unary(dropped.rest,
-                               [dim = dropped.dim](const at::Tensor& x) { return x.mean(dim); });
+                  const int64_t axis = layer.axis(layer["dim"], layer.input().shape.size());
+                  return unary(without_axis(layer.input(), axis),
+                               [axis](const at::Tensor& x) { return x.mean(axis + 1); });
                 });
 
 const Kind unsqueeze("unsqueeze", "Adds a dimension of size 1.", {dim_key("dim", "1")}, "dim",

@@ -1,7 +1,6 @@
 // Convolution and pooling, in one or two dimensions as the input has them.
 
 #include <cstdint>
-#include <string>
 #include <tuple>
 #include <vector>
 
