@@ -1,7 +1,6 @@
 #include "stepgraph/collectives/trial.h"
 
 #include <algorithm>
-#include <functional>
 #include <sstream>
 
 #include <ATen/ATen.h>
@@ -99,21 +98,12 @@ class Exercise {
 CudaGraphExec capture(const Exercise& exercise, int times, c10::DeviceIndex gpu) {
   const CudaStream stream = make_stream();
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromExternal(stream.get(), gpu));
-  check_cuda(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "capturing");
-  cudaGraph_t made = nullptr;
-  try {
-    for (int i = 0; i < times; ++i) exercise.issue().wait();
-  } catch (...) {
-    static_cast<void>(cudaStreamEndCapture(stream.get(), &made));
-    const CudaGraph unwanted(made);
-    throw;
-  }
-  check_cuda(cudaStreamEndCapture(stream.get(), &made), "ending a capture");
-  const CudaGraph graph(made);
+  const CudaGraph graph = capture_repeats([&](cudaStream_t) { exercise.issue().wait(); }, times,
+                                          stream.get(), "capturing a collective");
   cudaGraphExec_t executable = nullptr;
-  check_cuda(
-      cudaGraphInstantiateWithFlags(&executable, made, cudaGraphInstantiateFlagUseNodePriority),
-      "instantiating a graph");
+  check_cuda(cudaGraphInstantiateWithFlags(&executable, graph.get(),
+                                           cudaGraphInstantiateFlagUseNodePriority),
+             "instantiating a graph");
   return CudaGraphExec(executable);
 }
 

@@ -17,6 +17,7 @@
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -74,12 +75,8 @@ int target_for(int capability) {
 
 KernelImage run_nvrtc(const KernelSource& source, const std::vector<const char*>& options,
                       bool native) {
-  std::vector<const char*> names;
-  std::vector<const char*> texts;
-  for (const DeviceSource& header : device_sources()) {
-    names.push_back(header.name);
-    texts.push_back(header.text);
-  }
+  const std::vector<const char*> names = mapped(device_sources(), &DeviceSource::name);
+  const std::vector<const char*> texts = mapped(device_sources(), &DeviceSource::text);
   nvrtcProgram program = nullptr;
   check_nvrtc(nvrtcCreateProgram(&program, source.text.c_str(), "kernel.cu",
                                  static_cast<int>(names.size()), texts.data(), names.data()));

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <tuple>
 
 #include "stepgraph/support/cuda.h"
@@ -35,8 +36,7 @@ cudaKernel_t load_image(const KernelImage& image) {
 
 struct Loaded {
   KernelImage image;  // CUDA may read it again later
-  cudaKernel_t kernel = nullptr;
-  bool can_start_early = false;
+  std::optional<Kernel> kernel;
 };
 
 std::mutex loading;
@@ -57,13 +57,12 @@ Kernel Kernel::load(const KernelSource& source) {
   const int gpu = current_gpu();
   const std::scoped_lock lock(loading);
   Loaded& loaded = entry_for(gpu, source);
-  if (loaded.kernel == nullptr) {
+  if (!loaded.kernel) {
     const int capability = capability_of(gpu);
     if (loaded.image.code.empty()) loaded.image = compile_kernel(source, capability);
-    loaded.kernel = load_image(loaded.image);
-    loaded.can_start_early = capability >= 90;
+    loaded.kernel = Kernel(load_image(loaded.image), /*can_start_early=*/capability >= 90);
   }
-  return {loaded.kernel, loaded.can_start_early};
+  return *loaded.kernel;
 }
 
 void Kernel::load_all(const std::vector<KernelSource>& sources) {

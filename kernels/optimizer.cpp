@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/kernels/kernel.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph {
@@ -59,8 +60,7 @@ KernelSource tensor_kernel(std::string_view name, Element element, int capacity)
 }
 
 int blocks_for(int64_t count, int64_t rounds) {
-  const int64_t each = rounds * block_elements;
-  return static_cast<int>(std::max<int64_t>(1, (count + each - 1) / each));
+  return static_cast<int>(std::max<int64_t>(1, ceil_div(count, rounds * block_elements)));
 }
 
 // A small model needs one quad a thread to fill the GPU. A large one does better with fewer blocks.
@@ -70,19 +70,16 @@ std::vector<Portion<Item>> spread(const std::vector<Item>& items) {
   int64_t total = 0;
   for (const Item& item : items) total += item.count;
   const int64_t rounds = std::clamp<int64_t>(total / (enough_blocks * block_elements), 1, 4);
-  std::vector<Portion<Item>> shares;
-  shares.reserve(items.size());
-  for (const Item& item : items) shares.push_back({item, blocks_for(item.count, rounds)});
-  return shares;
+  return mapped(
+      items, [&](const Item& item) { return Portion<Item>{item, blocks_for(item.count, rounds)}; });
 }
 
 }  // namespace
 
 void launch_advance(const std::vector<device::AdvanceItem>& items, const RuleSource& rule,
                     const float* skip, cudaStream_t stream) {
-  std::vector<Portion<device::AdvanceItem>> shares;
-  shares.reserve(items.size());
-  for (const auto& item : items) shares.push_back({item});
+  const auto shares =
+      mapped(items, [](const auto& item) { return Portion<device::AdvanceItem>{item}; });
   launch_table([&](int capacity) { return advance_kernel(rule, capacity); }, shares, stream, skip);
 }
 

@@ -10,21 +10,6 @@ constexpr std::string_view doing = "timing a kernel";
 constexpr double enough_microseconds = 200;
 constexpr int most_repeats = 24;
 
-CudaGraph capture(const std::function<void(cudaStream_t)>& launch, int repeats,
-                  cudaStream_t stream) {
-  check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), doing);
-  cudaGraph_t raw = nullptr;
-  try {
-    for (int i = 0; i < repeats; ++i) launch(stream);
-  } catch (...) {
-    static_cast<void>(cudaStreamEndCapture(stream, &raw));
-    const CudaGraph dropped(raw);
-    throw;
-  }
-  check_cuda(cudaStreamEndCapture(stream, &raw), doing);
-  return CudaGraph(raw);
-}
-
 }  // namespace
 
 // The launches are queued together, so that only the first, which does not count, waits for the
@@ -61,8 +46,9 @@ double time_repeated(const std::function<CudaGraph(int)>& capture, cudaStream_t 
 double time_in_graph(const std::function<void(cudaStream_t)>& launch, cudaStream_t after) {
   const CudaStream stream = make_stream();
   order_streams(after, stream.get());
-  return time_repeated([&](int repeats) { return capture(launch, repeats, stream.get()); },
-                       stream.get());
+  return time_repeated(
+      [&](int repeats) { return capture_repeats(launch, repeats, stream.get(), doing); },
+      stream.get());
 }
 
 }  // namespace stepgraph

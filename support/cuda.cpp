@@ -115,4 +115,19 @@ bool has_happened(cudaEvent_t event, std::string_view doing) {
   return true;
 }
 
+CudaGraph capture_repeats(const std::function<void(cudaStream_t)>& launch, int repeats,
+                          cudaStream_t stream, std::string_view doing) {
+  check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), doing);
+  cudaGraph_t raw = nullptr;
+  try {
+    for (int i = 0; i < repeats; ++i) launch(stream);
+  } catch (...) {
+    static_cast<void>(cudaStreamEndCapture(stream, &raw));
+    const CudaGraph dropped(raw);
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream, &raw), doing);
+  return CudaGraph(raw);
+}
+
 }  // namespace stepgraph

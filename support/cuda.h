@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string_view>
 #include <utility>
 
@@ -65,6 +66,10 @@ void order_streams(cudaStream_t earlier, cudaStream_t later);
 
 /// Whether the event has happened. It breaks no capture, on this or another thread.
 bool has_happened(cudaEvent_t event, std::string_view doing);
+
+/// The graph of `repeats` calls that put work on `stream`. The capture ends even if one throws.
+CudaGraph capture_repeats(const std::function<void(cudaStream_t)>& launch, int repeats,
+                          cudaStream_t stream, std::string_view doing);
 
 /// While it lives, this thread may make the calls that a capture would otherwise forbid.
 class RelaxedCapture {

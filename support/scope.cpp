@@ -3,24 +3,21 @@
 namespace stepgraph {
 namespace {
 
-std::string& path() {
-  thread_local std::string value;
-  return value;
-}
+thread_local std::string path;
 
 }  // namespace
 
-Scope::Scope(std::string_view name) : outer_length_(path().size()) {
-  if (outer_length_ > 0 && !name.empty()) path() += '.';
-  path() += name;
+Scope::Scope(std::string_view name) : outer_length_(path.size()) {
+  if (outer_length_ > 0 && !name.empty()) path += '.';
+  path += name;
 }
 
 Scope::~Scope() {
-  path().erase(outer_length_);
+  path.erase(outer_length_);
 }
 
 const std::string& Scope::current() {
-  return path();
+  return path;
 }
 
 bool within_scope(std::string_view scope, std::string_view name) {
