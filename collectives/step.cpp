@@ -65,7 +65,7 @@ void StepCollectives::give_up() const {
   for (const auto& communicator : shared_) {
     const Engine& engine = communicator->engine();
     engine.health()->raise(fmt::format("Rank {} left by an exception while a step was stuck.",
-                                       engine.membership().world_rank(communicator->rank())));
+                                       engine.membership().own_world_rank()));
   }
 }
 

@@ -38,10 +38,11 @@ std::unique_ptr<Backend> make_cpu_backend(Rendezvous& rendezvous, Rendezvous::Gi
 
 /// Reaches nobody, and fills each result from this rank's own values. For one rank that is the
 /// right result. For more it is a stand-in with the right shape and plausible values.
-std::unique_ptr<Backend> make_local_backend(int rank, int ranks);
+void run_locally(const Operation& operation, int rank, int ranks);
 
-/// The local back end of one rank, which also keeps the GPU as busy as `link` would.
-std::unique_ptr<Backend> make_simulated_backend(const SimulatedLink& link, c10::Device device);
+/// The back end of a single rank. With a `link`, it also keeps the GPU as busy as that would.
+std::unique_ptr<Backend> make_local_backend(const std::optional<SimulatedLink>& link,
+                                            c10::Device device);
 
 /// `check_peers` throws to end the wait for NCCL to connect the ranks.
 std::unique_ptr<Backend> make_nccl_backend(Rendezvous& rendezvous, c10::Device device,

@@ -1,4 +1,4 @@
-// The back ends that reach no other rank.
+// The back end that reaches no other rank.
 #include <cmath>
 #include <memory>
 
@@ -14,64 +14,54 @@
 namespace stepgraph {
 namespace {
 
-class LocalBackend : public Backend {
+class LocalBackend final : public Backend {
  public:
-  LocalBackend(int rank, int ranks) : rank_(rank), ranks_(ranks) {}
-
-  void run(const Operation& operation, c10::Stream /*stream*/) override {
-    for (const auto& [kind, output, input, reduction, peer] : operation.transfers) {
-      if (kind == OperationKind::receive) output.zero_();
-      if (kind == OperationKind::all_to_all) output.copy_(input);
-      if (kind == OperationKind::all_gather) output.view({ranks_, -1}).copy_(input.clone());
-      if (kind == OperationKind::reduce_scatter) output.copy_(input.view({ranks_, -1})[rank_]);
-    }
-  }
-
- private:
-  int rank_;
-  int ranks_;
-};
-
-class SimulatedBackend final : public LocalBackend {
- public:
-  SimulatedBackend(const SimulatedLink& link, c10::Device device)
-      : LocalBackend(0, 1), link_(link), occupy_(Kernel::load(marks_kernel("occupy"))) {
+  LocalBackend(const std::optional<SimulatedLink>& link, c10::Device device) : link_(link) {
+    if (!link) return;
+    occupy_ = Kernel::load(marks_kernel("occupy"));
     check_cuda(cudaDeviceGetAttribute(&shared_bytes_, cudaDevAttrMaxSharedMemoryPerBlockOptin,
                                       device.index()),
                "reading the size of shared memory");
   }
 
   void run(const Operation& operation, c10::Stream stream) override {
-    LocalBackend::run(operation, stream);
-    double nanoseconds = 1e3 * link_.latency_us;
+    run_locally(operation, 0, 1);
+    if (!link_) return;
+    double nanoseconds = 1e3 * link_->latency_us;
     for (const Transfer& transfer : operation.transfers) {
-      nanoseconds += bus_factor(transfer.kind, link_.ranks) *
-                     static_cast<double>(transfer.bytes()) / link_.gigabytes_per_second;
+      nanoseconds += bus_factor(transfer.kind, link_->ranks) *
+                     static_cast<double>(transfer.bytes()) / link_->gigabytes_per_second;
     }
-    occupy_.launch({.blocks = link_.multiprocessors, .shared_bytes = shared_bytes_},
-                   c10::cuda::CUDAStream(stream), std::llround(nanoseconds));
+    occupy_->launch({.blocks = link_->multiprocessors, .shared_bytes = shared_bytes_},
+                    c10::cuda::CUDAStream(stream), std::llround(nanoseconds));
   }
 
  private:
-  SimulatedLink link_;
-  Kernel occupy_;
+  std::optional<SimulatedLink> link_;
+  std::optional<Kernel> occupy_;
   int shared_bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_local_backend(int rank, int ranks) {
-  return std::make_unique<LocalBackend>(rank, ranks);
+void run_locally(const Operation& operation, int rank, int ranks) {
+  for (const auto& [kind, output, input, reduction, peer] : operation.transfers) {
+    if (kind == OperationKind::receive) output.zero_();
+    if (kind == OperationKind::all_to_all) output.copy_(input);
+    if (kind == OperationKind::all_gather) output.view({ranks, -1}).copy_(input.clone());
+    if (kind == OperationKind::reduce_scatter) output.copy_(input.view({ranks, -1})[rank]);
+  }
 }
 
-std::unique_ptr<Backend> make_simulated_backend(const SimulatedLink& link, c10::Device device) {
-  if (link.ranks < 2 || !(link.gigabytes_per_second > 0) || !(link.latency_us >= 0) ||
-      link.multiprocessors < 1) {
+std::unique_ptr<Backend> make_local_backend(const std::optional<SimulatedLink>& link,
+                                            c10::Device device) {
+  if (link && (link->ranks < 2 || !(link->gigabytes_per_second > 0) || !(link->latency_us >= 0) ||
+               link->multiprocessors < 1)) {
     throw InputError(
         "A simulated link needs 2 or more ranks, a bandwidth above 0, a latency of 0 or more, and "
         "a multiprocessor.");
   }
-  return std::make_unique<SimulatedBackend>(link, device);
+  return std::make_unique<LocalBackend>(link, device);
 }
 
 }  // namespace stepgraph

@@ -35,8 +35,6 @@ class Nccl {
        const std::function<void()>& check_peers);
   /// Waits a few seconds for NCCL to shut down, which it does only once its graphs are gone.
   ~Nccl();
-  Nccl(const Nccl&) = delete;
-  Nccl& operator=(const Nccl&) = delete;
 
   /// Makes `calls` one group, and returns once they are on their stream.
   void enqueue(const std::function<ncclResult_t(ncclComm_t)>& calls,

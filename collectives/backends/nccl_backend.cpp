@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -17,6 +16,7 @@
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -108,10 +108,9 @@ void configure_nccl(Rendezvous& rendezvous, c10::Device device) {
   check_cuda(cudaGetDeviceProperties(&properties, device.index()), "identifying the GPU");
   const RankSetup own =
       RankSetup::of_this_process({properties.uuid.bytes, sizeof(properties.uuid.bytes)});
-  std::vector<RankSetup> ranks(membership.size);
-  std::ranges::transform(
+  const std::vector<RankSetup> ranks = mapped(
       rendezvous.gather(fmt::format("set-up of {} GPU ranks", membership.size), own.encode()),
-      ranks.begin(), &RankSetup::decode);
+      &RankSetup::decode);
   for (const auto& [name, value] : nccl_variables(membership, ranks, Environment::read().share_gpu))
     set_variable_default(name, value);
 }

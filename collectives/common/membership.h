@@ -26,6 +26,7 @@ struct Membership {
   int world_size = 0;  ///< of a sub-group: the count of all ranks
 
   int world_rank(int member) const { return world_ranks.empty() ? member : world_ranks[member]; }
+  int own_world_rank() const { return world_rank(rank); }
 
   /// What the launcher set. Throws InputError if that is incomplete.
   static Membership from_environment();

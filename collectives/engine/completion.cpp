@@ -1,33 +1,13 @@
 #include "stepgraph/collectives/engine/completion.h"
 
-#include <atomic>
-#include <mutex>
 #include <utility>
-#include <vector>
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
-
-struct CompletionSource::Shared {
-  std::shared_ptr<Journal> journal;
-  std::atomic<int64_t> count = 0;
-  std::mutex mutex;
-  std::vector<CudaEvent> spare_events;
-
-  CudaEvent take_event() {
-    const std::scoped_lock lock(mutex);
-    if (spare_events.empty()) return make_event();
-    CudaEvent event = std::move(spare_events.back());
-    spare_events.pop_back();
-    return event;
-  }
-};
-
 namespace {
 
 cudaStream_t raw(c10::Stream stream) {
@@ -48,7 +28,7 @@ void wait_for(const CudaEvent& event, c10::Stream stream) {
 class EventCompletion final : public StreamCompletion,
                               public std::enable_shared_from_this<EventCompletion> {
  public:
-  EventCompletion(std::shared_ptr<CompletionSource::Shared> source, c10::Stream stream,
+  EventCompletion(std::shared_ptr<CompletionSource> source, c10::Stream stream,
                   std::shared_ptr<Site> site)
       : source_(std::move(source)),
         site_(std::move(site)),
@@ -64,8 +44,6 @@ class EventCompletion final : public StreamCompletion,
     const std::scoped_lock lock(source_->mutex);
     source_->spare_events.push_back(std::move(event_));
   }
-  EventCompletion(const EventCompletion&) = delete;
-  EventCompletion& operator=(const EventCompletion&) = delete;
 
   bool reached() const override {
     if (!event_ || succeeded_) return true;
@@ -133,7 +111,7 @@ class EventCompletion final : public StreamCompletion,
     return report;
   }
 
-  std::shared_ptr<CompletionSource::Shared> source_;
+  std::shared_ptr<CompletionSource> source_;
   std::shared_ptr<Site> site_;
   c10::Device device_;
   int64_t order_;
@@ -199,19 +177,22 @@ class CapturedCompletion final : public Completion {
 
 }  // namespace
 
-CompletionSource::CompletionSource(std::shared_ptr<Journal> journal)
-    : shared_(std::make_shared<Shared>()) {
-  shared_->journal = std::move(journal);
+CudaEvent CompletionSource::take_event() {
+  const std::scoped_lock lock(mutex);
+  if (spare_events.empty()) return make_event();
+  CudaEvent event = std::move(spare_events.back());
+  spare_events.pop_back();
+  return event;
 }
 
-std::shared_ptr<StreamCompletion> CompletionSource::mark(c10::Stream stream,
-                                                         std::shared_ptr<Site> site) const {
-  return std::make_shared<EventCompletion>(shared_, stream, std::move(site));
+std::shared_ptr<StreamCompletion> mark_end(const std::shared_ptr<CompletionSource>& source,
+                                           c10::Stream stream, std::shared_ptr<Site> site) {
+  return std::make_shared<EventCompletion>(source, stream, std::move(site));
 }
 
-std::shared_ptr<Completion> CompletionSource::mark_captured(c10::Stream stream,
-                                                            std::shared_ptr<Site> site) const {
-  return std::make_shared<CapturedCompletion>(shared_->journal, stream, std::move(site));
+std::shared_ptr<Completion> mark_captured_end(const std::shared_ptr<Journal>& journal,
+                                              c10::Stream stream, std::shared_ptr<Site> site) {
+  return std::make_shared<CapturedCompletion>(journal, stream, std::move(site));
 }
 
 c10::Stream current_stream(c10::Device device) {

@@ -50,10 +50,9 @@ void Engine::set_up() {
   abort_flag_ =
       lanes_ ? std::shared_ptr<int>(lanes_, lanes_->abort_flag()) : std::make_shared<int>();
   journal_ = std::make_shared<Journal>(ring, abort_flag_, health_, Environment::read().timing);
-  completions_.emplace(journal_);
+  completions_ = std::make_shared<CompletionSource>(journal_);
   if (membership().size == 1) {
-    backend_ = options_.simulated_link ? make_simulated_backend(*options_.simulated_link, device())
-                                       : make_local_backend(0, 1);
+    backend_ = make_local_backend(options_.simulated_link, device());
   } else {
     backend_ = lanes_ ? make_nccl_backend(rendezvous_, device(), options_.timeout,
                                           [this] { check_peers(); })
@@ -108,17 +107,14 @@ void Engine::abort() {
   backend_->abort();
 }
 
-void Engine::fail(const std::string& cause) const {
-  health_->raise(cause);
-  throw CollectiveError(health_->message());
-}
-
 std::vector<std::string> Engine::exchange(const std::string& purpose, const std::string& value) {
   check();
   try {
     return rendezvous_.gather(purpose, value);
   } catch (const CollectiveError& error) {
-    fail(error.what());
+    // After a CollectiveError the ranks are out of step, so it ends the communicator.
+    health_->raise(error.what());
+    throw CollectiveError(health_->message());
   }
 }
 
@@ -146,7 +142,7 @@ Work Engine::watch(c10::Stream stream, std::string label) {
     throw CollectiveError(
         "A capturing stream cannot be watched. Watch it after the graph's launch.");
   }
-  std::shared_ptr<StreamCompletion> completion = completions_->mark(stream, nullptr);
+  std::shared_ptr<StreamCompletion> completion = mark_end(completions_, stream, nullptr);
   watchdog_->watch({completion, label.empty() ? "a watched graph" : std::move(label)});
   return Work(std::move(completion));
 }
@@ -179,7 +175,7 @@ void Engine::drain(bool in_a_hurry) {
     if (in_a_hurry ? poll_until(moved, Clock::now() + short_wait) : wait_for_peers(moved, limit))
       continue;
     health_->raise(fmt::format("Rank {} closed its communicator{} while work was outstanding.",
-                               membership().world_rank(membership().rank),
+                               membership().own_world_rank(),
                                in_a_hurry ? ", by an exception," : ""));
   }
   if (health_->message().empty()) return;

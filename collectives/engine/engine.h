@@ -84,8 +84,6 @@ class Engine final : private Surroundings {
   /// Throws CollectiveError if a peer has died or failed, for as long as there is no watchdog.
   void check_peers() const;
   std::vector<std::shared_ptr<Health>> relatives() const;
-  /// After a CollectiveError the ranks are out of step, so it ends the communicator.
-  [[noreturn]] void fail(const std::string& cause) const;
   void drain(bool in_a_hurry);
 
   std::shared_ptr<Site> add_site(const Operation& operation, bool captured) const;
@@ -103,7 +101,7 @@ class Engine final : private Surroundings {
   std::shared_ptr<Lanes> lanes_;  // none on the CPU
   std::shared_ptr<int> abort_flag_;
   std::shared_ptr<Journal> journal_;
-  std::optional<CompletionSource> completions_;
+  std::shared_ptr<CompletionSource> completions_;
   at::Tensor barrier_token_;
   std::unique_ptr<Backend> backend_;
   std::optional<Lifeline> lifeline_;  // none for a single rank

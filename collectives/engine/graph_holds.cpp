@@ -4,28 +4,23 @@
 
 namespace stepgraph {
 
-std::list<CallersGraphs::Entry>& CallersGraphs::left_for_good() {
-  static auto* left = new std::list<Entry>();
-  return *left;
-}
-
 CallersGraphs::~CallersGraphs() {
   if (sweep()) return;
+  static auto* left_for_good = new std::list<std::shared_ptr<GraphHold>>();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  left_for_good().splice(left_for_good().end(), entries_);
+  left_for_good->splice(left_for_good->end(), holds_);
 }
 
-void CallersGraphs::add(std::shared_ptr<const std::atomic<bool>> gone,
-                        std::shared_ptr<GraphHold> hold) {
+void CallersGraphs::add(std::shared_ptr<GraphHold> hold) {
   const std::scoped_lock lock(mutex_);
-  entries_.push_back({std::move(gone), std::move(hold)});
+  holds_.push_back(std::move(hold));
 }
 
 bool CallersGraphs::sweep() {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(entries_, [](const Entry& entry) { return entry.gone->load(); });
-  return entries_.empty();
+  std::erase_if(holds_, [](const auto& hold) { return hold->gone->load(); });
+  return holds_.empty();
 }
 
 }  // namespace stepgraph

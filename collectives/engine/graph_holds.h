@@ -22,6 +22,7 @@ struct GraphHold {
   std::shared_ptr<Journal> journal;
   std::shared_ptr<Site> site;
   std::vector<std::shared_ptr<void>> kept;
+  std::shared_ptr<const std::atomic<bool>> gone;  ///< only for a graph of the caller's own
 };
 
 /// The holds of the graphs that callers have captured themselves.
@@ -30,23 +31,14 @@ class CallersGraphs {
   CallersGraphs() = default;
   /// Leaves for good what a graph that still lives holds.
   ~CallersGraphs();
-  CallersGraphs(const CallersGraphs&) = delete;
-  CallersGraphs& operator=(const CallersGraphs&) = delete;
 
-  void add(std::shared_ptr<const std::atomic<bool>> gone, std::shared_ptr<GraphHold> hold);
+  void add(std::shared_ptr<GraphHold> hold);
   /// Drops the holds of graphs that are gone. Returns whether that was all.
   bool sweep();
 
  private:
-  struct Entry {
-    std::shared_ptr<const std::atomic<bool>> gone;
-    std::shared_ptr<GraphHold> hold;
-  };
-
-  static std::list<Entry>& left_for_good();
-
   std::mutex mutex_;
-  std::list<Entry> entries_;
+  std::list<std::shared_ptr<GraphHold>> holds_;
 };
 
 }  // namespace stepgraph

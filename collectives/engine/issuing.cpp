@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <nvtx3/nvToolsExt.h>
 
@@ -15,23 +16,6 @@
 
 namespace stepgraph {
 namespace {
-
-// Profilers give a range the time from the first to the last kernel that its thread launches in it.
-// NCCL launches from a thread of its own, so it is the two marks that make that time right.
-class ProfiledRange {
- public:
-  explicit ProfiledRange(const Site& site) {
-    const std::string name = "stepgraph::" + site.operation;
-    if (record_.isActive()) record_.before(name);
-    nvtxRangePushA(name.c_str());
-  }
-  ~ProfiledRange() { nvtxRangePop(); }
-  ProfiledRange(const ProfiledRange&) = delete;
-  ProfiledRange& operator=(const ProfiledRange&) = delete;
-
- private:
-  at::RecordFunction record_{at::RecordScope::USER_SCOPE};
-};
 
 void order_after(cudaStream_t lane, c10::Stream origin, const CallOptions& options) {
   if (options.after_event != nullptr) {
@@ -94,20 +78,24 @@ std::shared_ptr<void> Engine::run_marked(const Operation& operation, const Site&
     journal_->forget(site);
     throw;
   }
-  {
-    const ProfiledRange range(site);
-    mark(site.start_tag());
-    try {
-      backend_->run(staged->plain(), stream);
-    } catch (const std::exception& error) {
-      health_->raise(error.what());
-      const std::string message = health_->message();
-      if (!site.captured) mark(site.end_tag());
-      throw CollectiveError(message);
-    }
-    staged->finish();
-    mark(site.end_tag());
+  // Profilers give a range the time from the first to the last kernel that its thread launches in
+  // it. NCCL launches from a thread of its own, so it is the two marks that make that time right.
+  at::RecordFunction record(at::RecordScope::USER_SCOPE);
+  const std::string name = "stepgraph::" + site.operation;
+  if (record.isActive()) record.before(name);
+  nvtxRangePushA(name.c_str());
+  const auto end_range = c10::make_scope_exit([] { nvtxRangePop(); });
+  mark(site.start_tag());
+  try {
+    backend_->run(staged->plain(), stream);
+  } catch (const std::exception& error) {
+    health_->raise(error.what());
+    const std::string message = health_->message();
+    if (!site.captured) mark(site.end_tag());
+    throw CollectiveError(message);
   }
+  staged->finish();
+  mark(site.end_tag());
   return staged;
 }
 
@@ -118,7 +106,7 @@ Work Engine::run_eagerly(const Operation& operation, const CallOptions& options)
   if (lanes_) order_after(lanes_->eager(), origin, options);
   std::shared_ptr<Site> site = add_site(operation, false);
   run_marked(operation, *site);
-  std::shared_ptr<StreamCompletion> completion = completions_->mark(stream(), std::move(site));
+  std::shared_ptr<StreamCompletion> completion = mark_end(completions_, stream(), std::move(site));
   if (lanes_) {
     watchdog_->watch({.marker = completion,
                       .kept = std::make_shared<std::vector<at::Tensor>>(operation.tensors())});
@@ -134,10 +122,11 @@ Work Engine::capture(const Operation& operation, c10::Stream origin, const CallO
   order_after(lane, origin, options);
   const std::shared_ptr<GraphHold> hold = hold_for_graph(operation);
   hold->kept.push_back(std::make_shared<std::vector<at::Tensor>>(operation.tensors()));
-  callers_graphs_.add(end_of_graph(lane), hold);
+  hold->gone = end_of_graph(lane);
+  callers_graphs_.add(hold);
   hold->kept.push_back(run_marked(operation, *hold->site));
   leave_dangling(lane, c10::cuda::CUDAStream(origin));
-  return Work(completions_->mark_captured(lane, hold->site));
+  return Work(mark_captured_end(journal_, lane, hold->site));
 }
 
 Work Engine::submit(Operation operation, const CallOptions& options) {
@@ -153,14 +142,13 @@ Work Engine::submit(Operation operation, const CallOptions& options) {
 }
 
 Work Engine::stand_in() {
-  return Work(completions_->mark_captured(current_stream(device()), nullptr));
+  return Work(mark_captured_end(journal_, current_stream(device()), nullptr));
 }
 
 void Engine::run_alone(const Operation& operation) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const StagedOperation staged(operation, membership().rank, membership().size, barrier_token_);
-  make_local_backend(membership().rank, membership().size)
-      ->run(staged.plain(), current_stream(device()));
+  run_locally(staged.plain(), membership().rank, membership().size);
   staged.finish();
 }
 

@@ -144,22 +144,20 @@ struct Peers::Line {
   std::optional<LastWord> to_say;
   RollCall roll;
   Clock::time_point answered = Clock::now();
-  std::optional<HelperThread> thread;
 };
 
-Peers::Peers(const Membership& membership, std::string prefix) : line_(std::make_shared<Line>()) {
-  line_->thread.emplace([line = line_, membership, prefix = std::move(prefix)] {
-    try {
-      line->run(membership, prefix);
-    } catch (const Error&) {
-      line->broken = true;
-    }
-  });
-}
+Peers::Peers(const Membership& membership, std::string prefix)
+    : line_(std::make_shared<Line>()),
+      thread_([line = line_, membership, prefix = std::move(prefix)] {
+        try {
+          line->run(membership, prefix);
+        } catch (const Error&) {
+          line->broken = true;
+        }
+      }) {}
 
 Peers::~Peers() {
   hang_up();
-  line_->thread.reset();
 }
 
 void Peers::hang_up() {
@@ -168,7 +166,7 @@ void Peers::hang_up() {
     line_->stopping = true;
   }
   line_->changed.notify_all();
-  line_->thread->finish(4 * interval);
+  thread_.finish(4 * interval);
 }
 
 RollCall Peers::listen() const {

@@ -25,8 +25,6 @@ class Peers {
  public:
   Peers(const Membership& membership, std::string prefix);
   ~Peers();
-  Peers(const Peers&) = delete;
-  Peers& operator=(const Peers&) = delete;
 
   /// The last words so far, this rank's among them once the store has it.
   RollCall listen() const;
@@ -37,6 +35,7 @@ class Peers {
  private:
   struct Line;
   std::shared_ptr<Line> line_;
+  HelperThread thread_;
 };
 
 }  // namespace stepgraph

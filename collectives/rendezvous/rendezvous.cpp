@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <future>
 #include <map>
 #include <string_view>
 #include <utility>
@@ -167,7 +168,7 @@ class Rendezvous::Connection {
       throw CollectiveError(fmt::format(
           "Rank {} is in {}, but rank {} is in {}. All ranks must call the same collectives in "
           "the same order.",
-          membership_.world_rank(membership_.rank), purpose, membership_.world_rank(rank), theirs));
+          membership_.own_world_rank(), purpose, membership_.world_rank(rank), theirs));
     }
     std::string value;
     for (size_t piece = 0, pieces = std::stoul(text); piece < pieces; ++piece) {
@@ -223,7 +224,7 @@ class Rendezvous::Connection {
     throw CollectiveError(fmt::format(
         "Rank {} waited {} in {}, and rank{} {} never came.{} See the output there, or raise the "
         "timeout if the work is just slow.",
-        membership_.world_rank(membership_.rank), format_seconds(timeout_), purpose,
+        membership_.own_world_rank(), format_seconds(timeout_), purpose,
         missing.size() > 1 ? "s" : "", fmt::join(missing, ", "), stalled));
   }
 
@@ -244,13 +245,12 @@ class Rendezvous::Connection {
     // One that closed may have done its part first. One that died in the wait fails it.
     if (failure.empty() && store_.has(word.died ? awaited : std::vector{head})) return;
     if (word.died) {
-      throw CollectiveError(fmt::format("Rank {} is in {}. {}",
-                                        membership_.world_rank(membership_.rank), purpose,
-                                        death_of(membership_.world_rank(rank))));
+      throw CollectiveError(fmt::format("Rank {} is in {}. {}", membership_.own_world_rank(),
+                                        purpose, death_of(membership_.world_rank(rank))));
     }
     throw CollectiveError(
-        fmt::format("Rank {} is in {}, but rank {} has left. {}",
-                    membership_.world_rank(membership_.rank), purpose, membership_.world_rank(rank),
+        fmt::format("Rank {} is in {}, but rank {} has left. {}", membership_.own_world_rank(),
+                    purpose, membership_.world_rank(rank),
                     failure.empty() ? "It closed its communicator: see its output." : failure));
   }
 
@@ -280,56 +280,39 @@ bool Rendezvous::hosts_store() const {
   return is_host(membership_);
 }
 
-template <typename Result>
-Result Rendezvous::connected(std::function<Result(Connection&)> call, const GiveUp& give_up) {
+template <typename Method, typename... Arguments>
+auto Rendezvous::connected(const GiveUp& give_up, Method method, Arguments... arguments) {
   const std::scoped_lock lock(mutex_);
   if (!connection_) throw CollectiveError("This rank has left its group. Make a new communicator.");
-  const auto result = std::make_shared<Result>();
-  run_bounded(
-      timeout_,
-      [connection = connection_, result, call = std::move(call)] { *result = call(*connection); },
-      give_up);
-  return std::move(*result);
+  auto call = std::bind_front(method, connection_, std::move(arguments)...);
+  const auto task = std::make_shared<std::packaged_task<decltype(call())()>>(std::move(call));
+  run_bounded(timeout_, [task] { (*task)(); }, give_up);
+  return task->get_future().get();
 }
 
 std::vector<std::string> Rendezvous::gather(const std::string& purpose, std::string value,
                                             const GiveUp& give_up) {
   if (membership_.size == 1) return {std::move(value)};
-  return connected<std::vector<std::string>>(
-      [=, value = std::move(value)](Connection& connection) {
-        return connection.gather(purpose, value, give_up);
-      },
-      give_up);
+  return connected(give_up, &Connection::gather, purpose, std::move(value), give_up);
 }
 
 void Rendezvous::send(int peer, const std::string& purpose, std::string value,
                       const GiveUp& give_up) {
-  connected<bool>(
-      [=, value = std::move(value)](Connection& connection) {
-        connection.send(peer, purpose, value);
-        return true;
-      },
-      give_up);
+  connected(give_up, &Connection::send, peer, purpose, std::move(value));
 }
 
 std::string Rendezvous::receive(int peer, const std::string& purpose, const GiveUp& give_up) {
-  return connected<std::string>(
-      [=](Connection& connection) { return connection.receive(peer, purpose, give_up); }, give_up);
+  return connected(give_up, &Connection::receive, peer, purpose, give_up);
 }
 
 void Rendezvous::announce(const std::string& place) {
-  connected<bool>([place](Connection& connection) {
-    connection.announce(place);
-    return true;
-  });
+  connected(nullptr, &Connection::announce, place);
 }
 
 void Rendezvous::excuse(const std::string& reason) {
   if (membership_.size == 1 || (reason.empty() && !excused_)) return;
-  excused_ = connected<bool>([reason](Connection& connection) {
-    connection.excuse(reason);
-    return !reason.empty();
-  });
+  connected(nullptr, &Connection::excuse, reason);
+  excused_ = !reason.empty();
 }
 
 void Rendezvous::leave(const LastWord& word) noexcept {

@@ -52,8 +52,9 @@ class Rendezvous {
  private:
   class Connection;
 
-  template <typename Result>
-  Result connected(std::function<Result(Connection&)> call, const GiveUp& give_up = nullptr);
+  /// Calls a method of the connection in bounded time, on a thread that owns the arguments.
+  template <typename Method, typename... Arguments>
+  auto connected(const GiveUp& give_up, Method method, Arguments... arguments);
   void run_bounded(std::chrono::milliseconds limit, std::function<void()> call,
                    const GiveUp& give_up = nullptr);
 

@@ -73,7 +73,7 @@ std::string diagnose(const Membership& membership, const std::string& step,
                      const std::string& cause, const std::vector<Journal::Entry>& recent,
                      const RollCall& roll) {
   const auto standing = std::ranges::find(recent, false, &Journal::Entry::ended);
-  std::string text = fmt::format("Rank {} gave up", membership.world_rank(membership.rank));
+  std::string text = fmt::format("Rank {} gave up", membership.own_world_rank());
   if (!step.empty()) text += " in " + step + (standing != recent.end() ? "," : "");
   if (standing != recent.end()) {
     text += fmt::format(" in collective {}, {}", standing->sequence, standing->site->description);

@@ -144,7 +144,7 @@ void Watchdog::run_timer() {
     const auto limit = position.standing ? position.standing->site->timeout
                                          : timeout_ * (is_step ? step_patience : 1);
     if (age <= limit) continue;
-    health_.raise(fmt::format("Rank {} waited {} for {}.", membership_.world_rank(membership_.rank),
+    health_.raise(fmt::format("Rank {} waited {} for {}.", membership_.own_world_rank(),
                               format_seconds(limit),
                               position.standing ? position.standing->site->operation : replay));
   }
