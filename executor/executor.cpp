@@ -10,7 +10,6 @@
 
 #include "stepgraph/executor/common/failures.h"
 #include "stepgraph/executor/common/ranks.h"
-#include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/capture.h"
 #include "stepgraph/executor/compiler/check.h"
 #include "stepgraph/executor/compiler/step_runs.h"

@@ -13,18 +13,12 @@
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/median.h"
 #include "stepgraph/support/stopwatch.h"
 
 namespace stepgraph {
 namespace {
-
-template <typename Measure>
-double median_of(std::span<const Timeline> timelines, const Measure& measure) {
-  std::vector<double> values(timelines.size());
-  std::ranges::transform(timelines, values.begin(), measure);
-  return median(std::move(values));
-}
 
 double microseconds_of(const std::function<void()>& work, c10::Device device) {
   work();
@@ -60,7 +54,7 @@ Profile profile(const Executor& executor, std::span<const Timeline> timelines, s
   const std::vector<Node>& nodes = executor.plan(variant).program.nodes;
   const c10::Device device = executor.device();
   const c10::DeviceGuard on_device(device);
-  const double reading_us = median_of(timelines, &Timeline::reading_us);
+  const double reading_us = median(mapped(timelines, &Timeline::reading_us));
 
   Profile result{.bytes_per_us = copy_rate(device)};
   std::map<std::pair<DType, bool>, double> matmul_rates;
@@ -70,7 +64,7 @@ Profile profile(const Executor& executor, std::span<const Timeline> timelines, s
     const auto length = [i](const Timeline& timeline) {
       return timeline.calls.at(i).time.length();
     };
-    const double us = std::max(median_of(timelines, length) - reading_us, 0.0);
+    const double us = std::max(median(mapped(timelines, length)) - reading_us, 0.0);
     const auto [bytes, operations, type] = cost_of(node);
     ProfileRow& row = rows[{node.title(), bytes, operations}];
     if (row.count == 0) row = {node.title(), node.scope, 0, 0, bytes, operations};

@@ -1,6 +1,5 @@
 #include "stepgraph/executor/recovery.h"
 
-#include <ATen/ATen.h>
 #include <fmt/format.h>
 
 #include "stepgraph/kernels/device/gates.cuh"

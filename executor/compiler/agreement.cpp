@@ -5,7 +5,6 @@
 #include <set>
 #include <unordered_set>
 
-#include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -14,6 +13,7 @@
 #include "stepgraph/collectives/engine/engine.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph {
@@ -77,10 +77,7 @@ std::vector<Turn> turns_of(const DryRun::Uses& uses) {
       }
     }
   }
-  std::vector<Turn> turns;
-  turns.reserve(all.size());
-  for (auto& [place, turn] : all) turns.push_back(std::move(turn));
-  return turns;
+  return mapped(all, [](const auto& entry) { return entry.second; });
 }
 
 // The turns of `ours` that the two ranks take together. Messages in a row count as one.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <optional>
 
-#include <ATen/ATen.h>
 #include <ATen/ThreadLocalState.h>
 
 #include "stepgraph/executor/common/failures.h"

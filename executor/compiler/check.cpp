@@ -12,6 +12,7 @@
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/median.h"
 
 namespace stepgraph {
@@ -48,9 +49,7 @@ void nudge_arguments(Call& call, const std::function<bool(const at::Tensor&)>& l
     if (const c10::IValue& value = call.arguments()[i]; value.isTensor()) {
       call.replace_argument(i, changed(value.toTensor()));
     } else if (value.isTensorList()) {
-      std::vector<at::Tensor> list = value.toTensorVector();
-      std::ranges::transform(list, list.begin(), changed);
-      call.replace_argument(i, list);
+      call.replace_argument(i, mapped(value.toTensorVector(), changed));
     }
   }
 }
@@ -125,7 +124,7 @@ Checker::Run Checker::eager(std::optional<int> trial) const {
     std::optional<WidePartialSums> wide_sums;
     if (trial && *trial % 2 == 0) wide_sums.emplace();
     std::optional<StepRuns> runs(std::in_place, context_, variant_);
-    std::vector<at::Tensor> outputs = runs->run_as_reference(inputs, [&](Call& call) {
+    std::vector<at::Tensor> outputs = runs->run(inputs, StepRuns::Mode::reference, [&](Call& call) {
       if (trial) nudge_arguments(call, lasts, rounding_.nudge, *trial);
     });
     const std::vector<at::Tensor> drawn = states_of(variant_.bindings.generators);
@@ -191,10 +190,7 @@ std::vector<Comparison> Checker::comparisons() const {
   for (const auto& [kind, members] : kinds) {
     const bool is_forward = kind <= Kind::state;
     const auto median_of = [&, &members = members](const std::vector<double>& values) {
-      std::vector<double> some;
-      some.reserve(members.size());
-      for (const size_t i : members) some.push_back(values[i]);
-      return median(some);
+      return median(mapped(members, [&](size_t i) { return values[i]; }));
     };
     const double least_size = is_forward ? negligible : median_of(errors_.sizes);
     const double least_noise = is_forward ? 0 : median_of(noise_.whole);

@@ -10,6 +10,7 @@
 #include "stepgraph/executor/outside/anchor.h"
 #include "stepgraph/executor/outside/handles.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/shared_by_key.h"
 #include "stepgraph/support/text.h"
 
@@ -85,10 +86,7 @@ void Gradients::end_run() const {
 }
 
 std::vector<at::Tensor> Gradients::leaves() const {
-  std::vector<at::Tensor> all;
-  all.reserve(entries_.size());
-  for (const Entry& entry : entries_) all.push_back(entry.leaf);
-  return all;
+  return mapped(entries_, &Entry::leaf);
 }
 
 void Gradients::settle() {

@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <map>
 
-#include <ATen/ATen.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/common/ranks.h"
-#include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/trial.h"
 #include "stepgraph/graphs/plan/search.h"
 #include "stepgraph/graphs/program/own_calls.h"
@@ -33,13 +31,13 @@ using nlohmann::json;
 
 class Measurement {
  public:
-  Measurement(StepContext& context, Variant& variant, const DryRun::Uses& uses,
-              const BuildSettings& given, const Build& build)
+  Measurement(StepContext& context, Variant& variant, const BuildSettings& given,
+              const Build& build)
       : context_(context), variant_(variant), given_(given), build_(build) {
     const StreamOptions& streams = given.streams;
     space_.given = {Topology::parallel, streams.max_streams, streams.side_priority,
                     streams.comm_priority, given.bucket_bytes};
-    for (const auto& [id, use] : uses) {
+    for (const auto& [id, use] : variant.uses) {
       if (use.takes_part) communicators_.push_back(use.communicator);
     }
     // Another bucket would add in another order.
@@ -113,19 +111,19 @@ class Measurement {
   Variant& variant_;
   const BuildSettings& given_;
   const Build& build_;
-  std::vector<std::shared_ptr<Communicator>> communicators_;
+  Communicators communicators_;
   SearchSpace space_;
   std::map<int64_t, std::vector<double>> calls_;  // each node's time, by the size of buckets
 };
 
 }  // namespace
 
-Measured measure_topology(StepContext& context, Variant& variant, const DryRun::Uses& uses,
-                          const BuildSettings& given, const Build& build) {
+Measured measure_topology(StepContext& context, Variant& variant, const BuildSettings& given,
+                          const Build& build) {
   if (const double seconds = given.streams.budget_s; std::isnan(seconds) || seconds < 0) {
     throw InputError(fmt::format("budget_s is {}. Choose 0 or more seconds.", seconds));
   }
-  return Measurement(context, variant, uses, given, build).run();
+  return Measurement(context, variant, given, build).run();
 }
 
 }  // namespace stepgraph

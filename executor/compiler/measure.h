@@ -25,7 +25,7 @@ struct Measured {
 
 /// All ranks call it, and get the same but for the calls' times. The variant is left without a
 /// runner.
-Measured measure_topology(StepContext& context, Variant& variant, const DryRun::Uses& uses,
-                          const BuildSettings& given, const Build& build);
+Measured measure_topology(StepContext& context, Variant& variant, const BuildSettings& given,
+                          const Build& build);
 
 }  // namespace stepgraph

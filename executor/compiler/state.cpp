@@ -9,6 +9,7 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/tensors/bridge.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph::state {
@@ -94,12 +95,10 @@ void await_launches(const StepContext& context, const Variant& variant, const st
 }
 
 std::vector<at::Tensor> states_of(const std::vector<at::Generator>& generators) {
-  std::vector<at::Tensor> states;
-  for (at::Generator generator : generators) {
+  return mapped(generators, [](at::Generator generator) {
     const std::scoped_lock lock(generator.mutex());
-    states.push_back(generator.get_state());
-  }
-  return states;
+    return generator.get_state();
+  });
 }
 
 void set_states(const std::vector<at::Generator>& generators,

@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include <ATen/ATen.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/torch_compat/capture.h"
 
 namespace stepgraph {
@@ -81,11 +81,8 @@ std::vector<at::Tensor> StepRuns::call_step(const std::vector<at::Tensor>& tenso
 void StepRuns::warm_up() {
   keeper_.protect(context_.options.hidden_state, context_.options.as_is);
   // On inputs of its own each time, so that one that the step keeps shows as rebound state.
-  keeper_.warm_up([&] {
-    std::vector<at::Tensor> tensors = variant_.inputs;
-    for (at::Tensor& tensor : tensors) tensor = tensor.clone();
-    call_step(tensors, Mode::dry);
-  });
+  const auto clone = [](const at::Tensor& input) { return input.clone(); };
+  keeper_.warm_up([&] { call_step(mapped(variant_.inputs, clone), Mode::dry); });
 }
 
 Recording StepRuns::record() {
@@ -103,15 +100,6 @@ Recording StepRuns::record() {
   return Recorder::record(keeper_, variant_.inputs, step, context_.options.as_is);
 }
 
-std::vector<at::Tensor> StepRuns::run(const std::vector<at::Tensor>& inputs) {
-  return run(inputs, Mode::real, [](Call&) {});
-}
-
-std::vector<at::Tensor> StepRuns::run_as_reference(const std::vector<at::Tensor>& inputs,
-                                                   const Interception::Observer& before) {
-  return run(inputs, Mode::reference, before);
-}
-
 std::vector<at::Tensor> StepRuns::run(const std::vector<at::Tensor>& inputs, Mode mode,
                                       const Interception::Observer& before) {
   std::vector<at::Tensor> outputs;
@@ -122,7 +110,7 @@ std::vector<at::Tensor> StepRuns::run(const std::vector<at::Tensor>& inputs, Mod
   };
   keeper_.protect({}, false);
   keeper_.run(step, [&](Call& call) {
-    before(call);
+    if (before) before(call);
     call.run();
   });
   return outputs;

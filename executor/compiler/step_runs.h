@@ -25,6 +25,9 @@ class OnCompileStream {
 /// trace in `.grad`, the optimizers or the generators.
 class StepRuns {
  public:
+  /// A `reference` for a replay is a real run with the stock optimizers' arithmetic.
+  enum class Mode : uint8_t { dry, real, reference };
+
   /// What the latest run has noted.
   struct Notes {
     DryRun::Uses uses;
@@ -38,22 +41,15 @@ class StepRuns {
   void warm_up();
   Recording record();
   /// For real, or into the capture that is under way, with its collectives. What it wrote stays.
-  /// Returns the outputs.
-  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs);
-  /// Likewise, as the reference for a replay: with the stock optimizers' arithmetic, and with
-  /// `before` on each call.
-  std::vector<at::Tensor> run_as_reference(const std::vector<at::Tensor>& inputs,
-                                           const Interception::Observer& before);
+  /// `before` sees each call. Returns the outputs.
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, Mode mode = Mode::real,
+                              const Interception::Observer& before = {});
 
   StateKeeper& keeper() { return keeper_; }
   Notes& notes() { return notes_; }
 
  private:
-  enum class Mode : uint8_t { dry, real, reference };
-
   std::vector<at::Tensor> call_step(const std::vector<at::Tensor>& tensors, Mode mode);
-  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, Mode mode,
-                              const Interception::Observer& before);
 
   StepContext& context_;
   Variant& variant_;

@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <set>
 
-#include <ATen/ATen.h>
-
 #include "stepgraph/executor/common/ranks.h"
-#include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/state.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/plan/timeline.h"
 #include "stepgraph/graphs/program/loop_ops.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/tensors/bridge.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/median.h"
 #include "stepgraph/support/stopwatch.h"
 
@@ -103,9 +101,7 @@ std::vector<double> TrialRuns::time_calls(BuildSettings settings) const {
       }
     }
   });
-  std::vector<double> times(samples.size());
-  std::ranges::transform(samples, times.begin(), median);
-  return times;
+  return mapped(samples, median);
 }
 
 void TrialRuns::with_runner(BuildSettings settings, const std::function<void()>& use) const {

@@ -90,7 +90,7 @@ class Compilation {
     const CompileOptions& options = context_.options;
     Measured chosen{{options.streams, passes_.bucket_bytes, options.timeline, options.run_ahead}};
     if (options.streams.topology == Topology::measured && !options.as_is) {
-      chosen = measure_topology(context_, *variant_, uses_, chosen.settings,
+      chosen = measure_topology(context_, *variant_, chosen.settings,
                                 std::bind_front(&Compilation::build, this));
     }
     if (options.check) {
@@ -322,14 +322,11 @@ class Compilation {
     if (on_gpu() && may_run_faulty_matmul(plan.program)) streams.max_streams = 1;
     plan.schedule = schedule_streams(plan.program, streams);
     bind_storages(context_, *variant_);
-    variant_->gates = 0;
-    variant_->unguarded_write.clear();
-    for (const Node& node : plan.program.nodes) {
-      if (node.op == own_calls::Gate::op) ++variant_->gates;
-      if (variant_->unguarded_write.empty() && !is_guarded(node) && writes_state(node)) {
-        variant_->unguarded_write = node.label();
-      }
-    }
+    const std::vector<Node>& nodes = plan.program.nodes;
+    variant_->gates = std::ranges::count(nodes, own_calls::Gate::op, &Node::op);
+    const auto unguarded = std::ranges::find_if(
+        nodes, [&](const Node& node) { return !is_guarded(node) && writes_state(node); });
+    variant_->unguarded_write = unguarded != nodes.end() ? unguarded->label() : "";
   }
 
   bool writes_state(const Node& node) const {

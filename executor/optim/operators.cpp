@@ -11,6 +11,7 @@
 
 #include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph::operators {
 namespace {
@@ -80,8 +81,7 @@ void update_on_cpu(const UpdateRule& rule, const Coefficients<double>& given,
     return tensor.to(c10::CppTypeToScalarType<Real>());
   };
   const at::Tensor gradients = widened(gradient);
-  std::vector<at::Tensor> wide(state.size());
-  std::ranges::transform(state, wide.begin(), widened);
+  const std::vector<at::Tensor> wide = mapped(state, widened);
   at::parallel_for(0, gradients.numel(), at::internal::GRAIN_SIZE, [&](int64_t begin, int64_t end) {
     std::array<Real*, 1 + device::most_moments> starts{};
     for (size_t i = 0; i < wide.size(); ++i) starts.at(i) = wide[i].data_ptr<Real>() + begin;

@@ -1,6 +1,5 @@
 #include "stepgraph/executor/optim/update.h"
 
-#include <algorithm>
 #include <unordered_set>
 
 #include <ATen/ATen.h>
@@ -12,6 +11,7 @@
 #include "stepgraph/executor/optim/update_log.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 
 namespace stepgraph {
@@ -19,8 +19,7 @@ namespace {
 
 // Torch's formula. It sums in float64, since a long float32 sum is itself too far off to judge by.
 at::Tensor clip_with_aten(const std::vector<at::Tensor>& gradients, const at::Tensor& limit) {
-  std::vector<at::Tensor> norms(gradients.size());
-  std::ranges::transform(gradients, norms.begin(), [](const at::Tensor& gradient) {
+  const std::vector<at::Tensor> norms = mapped(gradients, [](const at::Tensor& gradient) {
     return at::linalg_vector_norm(gradient, 2, {}, false, at::kDouble);
   });
   const at::Tensor norm = at::stack(norms).norm();
@@ -77,11 +76,10 @@ at::Tensor clip_grad_norm(at::TensorList parameters, const at::Tensor& max_norm)
   const Scope scope("clip");
   const std::vector<at::Tensor> gradients = gradients_of(parameters);
   for (const at::Tensor& gradient : gradients) {
-    if (max_norm.numel() == 1 && gradient.device() == max_norm.device() &&
-        gradient.layout() == at::kStrided) {
-      continue;
+    if (max_norm.numel() != 1 || gradient.device() != max_norm.device() ||
+        gradient.layout() != at::kStrided) {
+      throw InputError("clip_grad_norm takes dense gradients and one limit, all on one device.");
     }
-    throw InputError("clip_grad_norm takes dense gradients and one limit, all on one device.");
   }
   if (gradients.empty()) return at::zeros({}, max_norm.options().dtype(at::kFloat));
   if (const UpdateLog* log = UpdateLog::current(); log != nullptr && log->by_stock()) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <ATen/ATen.h>
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
@@ -160,14 +159,6 @@ bool OutsideWatch::check(const Watched& watched) {
 
 void OutsideWatch::note_writes() const {
   for (c10::TensorImpl* weight : written_weights_) weight->bump_version();
-}
-
-bool OutsideWatch::writes(const at::Tensor& tensor) const {
-  return written_.contains(storage_of(tensor));
-}
-
-bool OutsideWatch::touches(const at::Tensor& tensor) const {
-  return touched_.contains(storage_of(tensor));
 }
 
 }  // namespace stepgraph

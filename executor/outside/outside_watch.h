@@ -32,8 +32,8 @@ class OutsideWatch {
   void note_writes() const;
 
   /// Whether the step writes, or touches at all, the storage of this tensor.
-  bool writes(const at::Tensor& tensor) const;
-  bool touches(const at::Tensor& tensor) const;
+  bool writes(const at::Tensor& tensor) const { return written_.contains(storage_of(tensor)); }
+  bool touches(const at::Tensor& tensor) const { return touched_.contains(storage_of(tensor)); }
 
  private:
   struct Held {
