@@ -10,16 +10,10 @@ namespace {
 
 using HeldOut = DataSpec::HeldOut;
 
-bool has_setting(const Manifest& manifest, const char* name, const std::string& value) {
-  const auto found = manifest.settings.find(name);
-  return found != manifest.settings.end() && found->second == value;
-}
-
 // Another split would validate on rows that the weights were trained on.
 void keep_split(const DataSpec& spec, const Manifest& manifest, Arranged& data) {
   const std::optional<uint64_t> own = data.dataset->split_seed();
-  if (!own || own == manifest.split_seed || has_setting(manifest, held_out_count_setting, "0"))
-    return;
+  if (!own || own == manifest.split_seed || manifest.setting(held_out_count_setting) == "0") return;
   if (!manifest.split_seed && spec.split == HeldOut::random) return;
   data.dataset = with_split(data.dataset, manifest.split_seed);
   data.notes.push_back(
@@ -32,14 +26,11 @@ void keep_split(const DataSpec& spec, const Manifest& manifest, Arranged& data) 
 
 bool held_out_the_tail_of(const std::shared_ptr<Dataset>& dataset, double scale,
                           const Manifest& manifest) {
-  if (!has_setting(manifest, training_count_setting, std::to_string(dataset->rows(Split::train))) ||
-      !has_setting(manifest, held_out_count_setting,
-                   std::to_string(dataset->rows(Split::validation)))) {
-    return false;
-  }
-  return !manifest.settings.contains(held_out_setting) ||
-         has_setting(manifest, held_out_setting,
-                     held_out_checksum(*with_split(dataset, std::nullopt), scale));
+  const auto rows = [&](Split split) { return std::to_string(dataset->rows(split)); };
+  const auto checksum = manifest.setting(held_out_setting);
+  return manifest.setting(training_count_setting) == rows(Split::train) &&
+         manifest.setting(held_out_count_setting) == rows(Split::validation) &&
+         (!checksum || checksum == held_out_checksum(*with_split(dataset, std::nullopt), scale));
 }
 
 void list(std::string_view caption, const std::vector<std::string>& names,
@@ -84,11 +75,11 @@ Start start_of(const StepFile& file, std::shared_ptr<Dataset> dataset, int ranks
     list("In that file, and not in the model", start.weights.unused, start.notes);
   }
   if (!found) return start;
-  const auto scale = found->manifest.settings.find(scale_setting);
-  if (scale != found->manifest.settings.end() && scale->second != fmt::to_string(file.data.scale)) {
+  const auto scale = found->manifest.setting(scale_setting);
+  if (scale && scale != fmt::to_string(file.data.scale)) {
     start.notes.push_back(
-        fmt::format("The weights were trained with data.scale {}, and this run has {}.",
-                    scale->second, file.data.scale));
+        fmt::format("The weights were trained with data.scale {}, and this run has {}.", *scale,
+                    file.data.scale));
   }
   const auto difference = layers_difference(found->manifest, file, model);
   if (difference && start.weights.not_loaded.empty())

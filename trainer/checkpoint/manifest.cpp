@@ -1,7 +1,5 @@
 #include "stepgraph/trainer/checkpoint/manifest.h"
 
-#include <algorithm>
-
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 

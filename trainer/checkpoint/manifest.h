@@ -49,6 +49,10 @@ struct Manifest {
   Outline layers;                      ///< may be empty
   Scores scores;
   std::map<std::string, FileSummary> files;
+
+  std::optional<std::string> setting(const std::string& name) const {
+    return settings.contains(name) ? std::optional(settings.at(name)) : std::nullopt;
+  }
 };
 
 /// What the weights' file says of itself, so that it can be used without its folder: all of the

@@ -28,9 +28,8 @@ std::string layers_checksum(const StepFile& file) {
 std::optional<std::string> layers_difference(const Manifest& manifest, const StepFile& file,
                                              const ModelSummary& model) {
   if (!manifest.layers.empty()) return first_difference(manifest.layers, model.outline);
-  const auto before = manifest.settings.find(model_setting);
-  if (before == manifest.settings.end() || before->second == layers_checksum(file))
-    return std::nullopt;
+  const auto before = manifest.setting(model_setting);
+  if (!before || before == layers_checksum(file)) return std::nullopt;
   return "the layers are written otherwise than those that it was trained with, and it holds only "
          "their checksum";
 }

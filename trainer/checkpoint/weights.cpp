@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/formats/tensor_file.h"
 
@@ -22,12 +22,6 @@ void drop_wrappers(TensorsByName& tensors, const ModelSummary& model) {
     for (auto& [name, tensor] : std::exchange(tensors, {}))
       tensors[name.substr(prefix.size())] = tensor;
   }
-}
-
-std::vector<std::string> names_of(const TensorsByName& tensors) {
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : tensors) names.push_back(name);
-  return names;
 }
 
 }  // namespace
@@ -78,6 +72,7 @@ FittedWeights read_weights(const std::filesystem::path& file, const ModelSummary
                    fmt::format("the model ties it to {:?}, but they differ. Remove `tie`.", owner));
     }
   }
+  fitted.unused = mapped(unused, &TensorsByName::value_type::first);
   // Batch norm's count of batches fits any model, and is nothing to start from.
   const bool needs_all = strict || std::ranges::all_of(fitted.tensors, [](const auto& entry) {
                            return entry.second.dim() == 0;
@@ -95,7 +90,7 @@ FittedWeights read_weights(const std::filesystem::path& file, const ModelSummary
                                   ? misfit->second + "."
                                   : "the model has it, and the file does not. " +
                                         (unused.empty() ? "Use the model that was saved."
-                                                        : suggest(name, names_of(unused)));
+                                                        : suggest(name, fitted.unused));
       throw refuse(
           name, strict ? why : why + " No other weight fits either, so nothing would be loaded.");
     }
@@ -104,7 +99,6 @@ FittedWeights read_weights(const std::filesystem::path& file, const ModelSummary
     throw refuse(unused.begin()->first,
                  "the file has it, and the model does not. Use the model that was saved.");
   }
-  fitted.unused = names_of(unused);
   return fitted;
 }
 

@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 
 #include "stepgraph/collectives/communicator.h"
-#include "stepgraph/support/error.h"
 #include "stepgraph/trainer/cli/common/commands.h"
 
 namespace stepgraph::cli {
@@ -14,60 +13,46 @@ namespace {
 
 constexpr const char* no_link_name = "no link";
 
-class Bench {
- public:
-  explicit Bench(const Context& context) : context_(context) {}
-
-  void run(const std::string& name, const JobOptions& options) {
-    const std::string& file = context_.request.file;
-    const BenchResult result =
-        name == eager_name
-            ? bench_eager(file, options)
-            : bench_replay(file, with_topology(options, name == no_link_name ? "serial" : name));
-    constexpr std::string_view row = "{:<9} {:>12} {:>7} {:>12} {:>9} {:>10}\n";
-    if (times_.empty()) {
-      context_.console.print(
-          fmt::format("{} on {}{}\n", file, context_.place(),
-                      context_.request.simulate_link ? ", with a simulated link" : "") +
-          fmt::format(row, "", "us/step", "spread", "host us", "held MiB", "startup s"));
-    }
-    const auto fixed = [](double value, int digits) {
-      return fmt::format("{:.{}f}", value, digits);
-    };
-    context_.console.print(fmt::format(
-        row, name, fixed(result.us, 1), fixed(result.spread, 2), fixed(result.host_us, 1),
-        result.held_mib ? fixed(*result.held_mib, 0) : "-", fixed(result.startup_s, 2)));
-    times_[name] = result.us;
-    answer_["results"].push_back({{"name", name},
-                                  {"us", result.us},
-                                  {"spread", result.spread},
-                                  {"host_us", result.host_us},
-                                  {"held_mib", or_null(result.held_mib)},
-                                  {"startup_s", result.startup_s}});
+// Prints a row, adds it to the answer, and returns its microseconds.
+double bench(const Context& context, const std::string& name, const JobOptions& options,
+             Json& answer) {
+  const std::string& file = context.request.file;
+  const auto [us, spread, host_us, held_mib, startup_s] =
+      name == eager_name
+          ? bench_eager(file, options)
+          : bench_replay(file, with_topology(options, name == no_link_name ? "serial" : name));
+  constexpr std::string_view columns = "{:<9} {:>12} {:>7} {:>12} {:>9} {:>10}\n";
+  if (!answer.contains("results")) {
+    context.console.print(
+        fmt::format("{} on {}{}\n", file, context.place(),
+                    context.request.simulate_link ? ", with a simulated link" : "") +
+        fmt::format(columns, "", "us/step", "spread", "host us", "held MiB", "startup s"));
   }
+  const auto fixed = [](double value, int digits) { return fmt::format("{:.{}f}", value, digits); };
+  context.console.print(fmt::format(columns, name, fixed(us, 1), fixed(spread, 2),
+                                    fixed(host_us, 1), held_mib ? fixed(*held_mib, 0) : "-",
+                                    fixed(startup_s, 2)));
+  answer["results"].push_back({{"name", name},
+                               {"us", us},
+                               {"spread", spread},
+                               {"host_us", host_us},
+                               {"held_mib", or_null(held_mib)},
+                               {"startup_s", startup_s}});
+  return us;
+}
 
-  // Both have one compute stream, so they differ only in where the collectives run.
-  void report_overlap() {
-    if (!times_.contains("serial") || !times_.contains("overlap")) return;
-    const double communication = times_["serial"] - times_[no_link_name];
-    if (communication <= 0) return;
-    const double hidden = (times_["serial"] - times_["overlap"]) / communication;
-    context_.console.print(
-        fmt::format("overlap hides {:.0f}% of the {:.0f} us of simulated communication.\n",
-                    100 * hidden, communication));
-    answer_["communication_us"] = communication;
-    answer_["hidden_share"] = hidden;
-  }
-
-  const Json& answer() const { return answer_; }
-
- private:
-  const Context& context_;
-  std::map<std::string, double> times_;
-  Json answer_{{"device", context_.device_name()},
-               {"ranks", context_.ranks},
-               {"simulated", context_.request.simulate_link}};
-};
+// Both have one compute stream, so they differ only in where the collectives run.
+void report_overlap(const Console& console, const std::map<std::string, double>& times,
+                    Json& answer) {
+  if (!times.contains("serial") || !times.contains("overlap")) return;
+  const double communication = times.at("serial") - times.at(no_link_name);
+  if (communication <= 0) return;
+  const double hidden = (times.at("serial") - times.at("overlap")) / communication;
+  console.print(fmt::format("overlap hides {:.0f}% of the {:.0f} us of simulated communication.\n",
+                            100 * hidden, communication));
+  answer["communication_us"] = communication;
+  answer["hidden_share"] = hidden;
+}
 
 }  // namespace
 
@@ -77,18 +62,21 @@ int bench_command(const Context& context) {
     names = topologies_of(context.file);
     names.insert(names.begin(), eager_name);
   }
-  Bench bench(context);
+  Json answer{{"device", context.device_name()},
+              {"ranks", context.ranks},
+              {"simulated", context.request.simulate_link}};
+  std::map<std::string, double> times;
   JobOptions options = context.options;
   if (context.request.simulate_link) {
     options.communicator =
         Communicator::from_environment({.device = options.device,
                                         .priority = context.file.streams.comm_priority,
                                         .simulated_link = SimulatedLink()});
-    bench.run(no_link_name, context.options);
+    times[no_link_name] = bench(context, no_link_name, context.options, answer);
   }
-  for (const std::string& name : names) bench.run(name, options);
-  if (context.request.simulate_link) bench.report_overlap();
-  context.console.answer(bench.answer());
+  for (const std::string& name : names) times[name] = bench(context, name, options, answer);
+  if (context.request.simulate_link) report_overlap(context.console, times, answer);
+  context.console.answer(answer);
   return done;
 }
 

@@ -18,9 +18,8 @@ static_assert(trial_types.size() == trial_type_names.size());
 constexpr std::string_view row = "{:<15}{:>9}{:>12}{:>12}";
 constexpr std::string_view figures = "{:>13}{:>9}{:>9}{:>7}";
 
-template <typename Names>
-size_t index_of(const Names& names, std::string_view name) {
-  return std::ranges::find(names, name) - names.begin();
+size_t index_of(const auto& items, const auto& item) {
+  return std::ranges::find(items, item) - items.begin();
 }
 
 std::vector<Trial> trials_of(const TrialRequest& request, int ranks, bool on_gpu) {
@@ -73,8 +72,7 @@ int collectives_command(const Context& context) {
   object["results"] = Json::array();
   int64_t wrong = 0;
   for (const Trial& trial : trials_of(request, context.ranks, on_gpu)) {
-    const std::string_view type =
-        trial_type_names.at(std::ranges::find(trial_types, trial.type) - trial_types.begin());
+    const std::string_view type = trial_type_names.at(index_of(trial_types, trial.type));
     std::string line;
     for (const std::string& mode : modes) {
       const TrialResult result = run_trial(*communicator, trial, mode != modes[0]);

@@ -16,7 +16,6 @@
 #include "stepgraph/support/error.h"
 #include "stepgraph/trainer/cli/common/commands.h"
 #include "stepgraph/trainer/cli/train/run_folder.h"
-#include "stepgraph/trainer/cli/train/run_folder_choice.h"
 #include "stepgraph/trainer/job/agreement.h"
 
 namespace stepgraph::cli {

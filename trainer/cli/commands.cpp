@@ -10,15 +10,15 @@
 #include <nlohmann/json.hpp>
 
 #include "stepgraph/graphs/plan/plan.h"
+#include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/text.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/cli/common/progress.h"
-#include "stepgraph/trainer/job/fit.h"
 #include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/verify.h"
-#include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph::cli {
 namespace {
@@ -70,7 +70,7 @@ std::vector<std::string> check_orders(const Context& context, const CheckedInput
   return {fmt::format(fmt::runtime(left), "through a bucket ", " --ranks N")};
 }
 
-std::string describe(const Field& field) {
+std::string describe_field(const Field& field) {
   return fmt::format("{} {}{}", field.name, format_shape(field.shape),
                      field.classes ? fmt::format(" of {} classes", *field.classes) : "");
 }
@@ -146,8 +146,7 @@ int validate_command(const Context& context) {
   std::vector<std::string> notes = check_orders(context, input);
   notes.insert(notes.begin(), of_weights.begin(), of_weights.end());
 
-  std::vector<std::string> fields;
-  for (const Field& field : dataset->layout().inputs) fields.push_back(describe(field));
+  const std::vector<std::string> fields = mapped(dataset->layout().inputs, describe_field);
   const std::optional<Field>& target = dataset->layout().target;
   context.console.print(fmt::format(
       "{} is valid.\n"
@@ -157,7 +156,7 @@ int validate_command(const Context& context) {
       "  step    {}, {} topology, {}\n",
       context.request.file, counted(dataset->rows(Split::train), "row"),
       dataset->rows(Split::validation), file.data.batch, fmt::join(fields, ", "),
-      target ? "; target " + describe(*target) : "", counted(model.layers, "layer"),
+      target ? "; target " + describe_field(*target) : "", counted(model.layers, "layer"),
       counted(model.parameters, "parameter"), model.trainable, format_shape(model.output_shape),
       name_of(file.precision), name_of(file.streams.topology), counted(file.train.steps, "step")));
   for (const std::string& note : notes) context.console.print(note + "\n");
@@ -208,18 +207,16 @@ int verify_command(const Context& context) {
     std::string text = fmt::format("{}: {} in {} on {}\n", topology,
                                    report.failure ? "DIFFERS from eager" : "equals eager",
                                    counted(report.steps, "step"), context.place());
-    Json checks = Json::array();
     for (const Comparison& comparison : report.worst) {
       text +=
           fmt::format("  {:<28} error {:<9.3g} bound {:<9.3g} {}\n", comparison.what,
                       comparison.error, comparison.bound, comparison.passed() ? "ok" : "FAILED");
-      checks.push_back(comparison_object(comparison));
     }
     context.console.print(text);
     object["results"].push_back({{"topology", topology},
                                  {"passed", !report.failure},
                                  {"steps", report.steps},
-                                 {"checks", checks}});
+                                 {"checks", mapped(report.worst, comparison_object)}});
     if (report.failure) {
       const std::string message =
           fmt::format("{} To narrow it down, try --topology serial and --no-pass NAME.",

@@ -1,10 +1,8 @@
 #include "stepgraph/trainer/job/agreement.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
-#include <ATen/ATen.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -25,12 +23,11 @@ std::string checksum_text(uint32_t sum) {
 }
 
 std::vector<std::string> differing_facts(const Facts& first, const Facts& other, size_t rank) {
-  std::set<std::string> names;
-  for (const Facts* facts : {&first, &other}) {
-    for (const auto& [name, value] : *facts) names.insert(name);
-  }
+  Facts either = first;
+  either.insert(other.begin(), other.end());
   std::vector<std::string> found;
-  for (const std::string& name : names) {
+  for (const auto& entry : either) {
+    const std::string& name = entry.first;
     const auto in = [&](const Facts& facts) {
       return facts.contains(name) ? facts.at(name) : "not given";
     };

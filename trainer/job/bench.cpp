@@ -5,13 +5,12 @@
 #include <functional>
 #include <vector>
 
-#include <ATen/ATen.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/median.h"
+#include "stepgraph/support/stopwatch.h"
 #include "stepgraph/trainer/job/job.h"
-#include "stepgraph/trainer/job/pacing.h"
 
 namespace stepgraph {
 namespace {
@@ -75,7 +74,7 @@ BenchResult measure(const Start& start, const Job& job, const Step& step) {
 
   const double guess = seconds_per_step(step, 2 * fewest_steps);
   const int64_t steps =
-      agreed_count(job, std::max(fewest_steps, static_cast<int64_t>(run_seconds / guess)));
+      job.agreed_count(std::max(fewest_steps, static_cast<int64_t>(run_seconds / guess)));
   std::vector<double> times(runs);
   for (double& time : times) time = seconds_per_step(step, steps);
   result.us = 1e6 * median(times);

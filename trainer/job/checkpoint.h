@@ -7,10 +7,8 @@
 
 #include "stepgraph/executor/common/named_tensor.h"
 #include "stepgraph/trainer/checkpoint/manager.h"
-
-namespace stepgraph {
-class Job;
-}
+#include "stepgraph/trainer/checkpoint/settings.h"
+#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph::checkpoint {
 
@@ -46,5 +44,15 @@ Restored restore(Job& job, const Found& found);
 /// The same for a path as `find` takes it. Any damage is an error, and so are layers that compute
 /// something else.
 Restored restore(Job& job, const std::filesystem::path& path);
+
+// What saving and restoring have to agree on.
+
+/// In state.safetensors, what comes before `step` and the moments of each of the optimizer's
+/// parameters.
+std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& optimizer);
+std::string random_state_name(int rank);
+inline constexpr std::string_view guard_prefix = "guard.";
+
+std::map<std::string, std::string> settings_of(const Job& job);
 
 }  // namespace stepgraph::checkpoint

@@ -1,10 +1,10 @@
 // A job's held-out rows.
-#include <algorithm>
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/precision.h"
 
@@ -14,9 +14,7 @@ namespace {
 // Through copies, since a broadcast that is aborted leaves wrong values.
 void take_from_first_rank(const std::vector<at::Tensor>& tensors, Communicator& communicator) {
   if (tensors.empty()) return;
-  std::vector<at::Tensor> copies(tensors.size());
-  std::ranges::transform(tensors, copies.begin(),
-                         [](const at::Tensor& own) { return own.clone(); });
+  const auto copies = mapped(tensors, [](const at::Tensor& own) { return own.clone(); });
   communicator.broadcast(copies, 0).synchronize();
   at::_foreach_copy_(tensors, copies);
 }

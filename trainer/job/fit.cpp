@@ -1,8 +1,7 @@
-#include "stepgraph/trainer/job/fit.h"
-
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph {
 namespace {

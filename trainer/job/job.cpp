@@ -16,11 +16,10 @@
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/environment.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/job/agreement.h"
-#include "stepgraph/trainer/job/fit.h"
-#include "stepgraph/trainer/job/make_optimizer.h"
 #include "stepgraph/trainer/job/precision.h"
 
 namespace stepgraph {
@@ -89,9 +88,11 @@ std::shared_ptr<Job> Job::load(const std::filesystem::path& file, const JobOptio
 Job::Job(StepFile file, const JobOptions& options)
     : file_(std::move(file)),
       device_(choose_device(options)),
-      passes_(options.passes),
-      checks_(options.check),
-      exclusive_weights_(options.exclusive_weights),
+      compiling_{.device = device_,
+                 .passes = options.passes,
+                 .measure_when_out_of_memory = true,
+                 .check = options.check,
+                 .exclusive_weights = options.exclusive_weights},
       communicator_(options.communicator) {
   const c10::DeviceGuard on_device(device_);
   if (!communicator_) communicator_ = join_ranks(file_, device_);
@@ -164,6 +165,10 @@ int Job::rank() const {
 
 int Job::ranks() const {
   return communicator_ ? communicator_->size() : 1;
+}
+
+int64_t Job::agreed_count(int64_t count) const {
+  return communicator_ ? std::stoll(communicator_->exchange(std::to_string(count)).front()) : count;
 }
 
 std::unique_ptr<Feed> Job::make_feed(Split split) const {
@@ -279,9 +284,7 @@ at::Tensor Job::compute(const Inputs& inputs) {
   if (optimizer_ && !accumulates()) optimizer_->zero_grad();
   if (!file_.loss) return forward(inputs, true).output;
   const std::vector<at::Tensor> guarded = guard_ ? model_->statistics() : std::vector<at::Tensor>();
-  std::vector<at::Tensor> before(guarded.size());
-  std::ranges::transform(guarded, before.begin(),
-                         [](const at::Tensor& now) { return now.clone(); });
+  const auto before = mapped(guarded, [](const at::Tensor& now) { return now.clone(); });
   at::Tensor loss = forward(inputs, true).loss;
 
   // With each loss weighted by its share of the step's rows, plain sums give the mean over all.
@@ -315,12 +318,8 @@ at::Tensor Job::update() {
 }
 
 CompileOptions Job::compile_options() const {
-  CompileOptions options{.device = device_,
-                         .streams = model_->streams(),
-                         .passes = passes_,
-                         .measure_when_out_of_memory = true,
-                         .check = checks_,
-                         .exclusive_weights = exclusive_weights_};
+  CompileOptions options = compiling_;
+  options.streams = model_->streams();
   if (optimizer_) options.optimizers = {optimizer_.get()};
   for (const NamedTensor& entry : model_->state_dict()) options.replicated.push_back(entry.tensor);
   options.passes.bucket_bytes = static_cast<int64_t>(file_.collectives.bucket_mb * (1 << 20));

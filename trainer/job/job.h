@@ -29,6 +29,13 @@ struct Evaluation {
 /// Reads a step file's data, as its loss needs it.
 std::shared_ptr<Dataset> load_dataset(const StepFile& file, int ranks);
 
+/// Throws InputError unless the model can take the data's labels, and every batch that a rank gets.
+void check_fit(const StepFile& file, const ModelSummary& model, const Dataset& dataset, int ranks);
+
+/// The libtorch optimizer that a step file asks for, with one group for each of `groups`.
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const OptimizerSpec& spec,
+                                                        const std::vector<ParameterGroup>& groups);
+
 /// The device that the options name, or else a GPU if there is one. Only then is the driver asked.
 c10::Device wanted_device(const JobOptions& options);
 
@@ -71,6 +78,8 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
 
   int rank() const;
   int ranks() const;
+  /// The first rank's `count`, for a number of steps that each rank has chosen by its own clock.
+  int64_t agreed_count(int64_t count) const;
 
   /// The next training batch: the inputs, then the target if there is one. A micro-batch, or a
   /// short batch on several ranks, goes on with a plain number, its share of the step's rows. A
@@ -137,9 +146,7 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
 
   StepFile file_;
   c10::Device device_;
-  PassOptions passes_;
-  bool checks_;
-  bool exclusive_weights_;
+  CompileOptions compiling_;  // those that do not depend on the model
   std::shared_ptr<Communicator> communicator_;
   std::shared_ptr<Dataset> dataset_;
   std::vector<std::string> notes_;

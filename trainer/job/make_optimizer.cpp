@@ -1,6 +1,7 @@
-#include "stepgraph/trainer/job/make_optimizer.h"
-
 #include <torch/optim/optimizer.h>
+
+#include "stepgraph/support/mapped.h"
+#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph {
 
@@ -9,8 +10,7 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const OptimizerSpec& spe
   std::vector<std::vector<at::Tensor>> tensors(groups.size());
   std::vector<OptimizerKind::Group> made(groups.size());
   for (size_t i = 0; i < groups.size(); ++i) {
-    for (const NamedTensor& parameter : groups[i].parameters)
-      tensors[i].push_back(parameter.tensor);
+    tensors[i] = mapped(groups[i].parameters, &NamedTensor::tensor);
     const GroupSettings& given = groups[i].settings;
     made[i] = {&tensors[i], {{given.lr, given.weight_decay}}};
     double* own = &made[i].settings.at[device::Settings::own];

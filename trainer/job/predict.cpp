@@ -6,7 +6,6 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
-#include "stepgraph/support/cuda.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/checkpoint/settings.h"
@@ -61,8 +60,7 @@ Predictor::Predictor(const fs::path& file, const fs::path& weights, const JobOpt
                      const checkpoint::OnDamage& on_damage)
     : file_(describe_step_file(file, options.overrides)),
       device_(usable_device(wanted_device(options))),
-      passes_(options.passes),
-      checks_(options.check) {
+      compiling_{.device = device_, .passes = options.passes, .check = options.check} {
   if (!fs::exists(weights))
     throw InputError(fmt::format("There is no checkpoint {}.", weights.string()));
   const auto [tensors, found] = checkpoint::find_weights(weights, on_damage);
@@ -81,14 +79,12 @@ Predictor::Predictor(const fs::path& file, const fs::path& weights, const JobOpt
 // The run may have had another scale than the file, from `--set`.
 void Predictor::follow(const checkpoint::Manifest& manifest, const JobOptions& options) {
   layout_ = manifest.layout;
-  const auto scale = manifest.settings.find(checkpoint::scale_setting);
+  const auto scale = manifest.setting(checkpoint::scale_setting);
   const auto sets_scale = [](const std::string& change) {
     return change.starts_with("data.scale=");
   };
-  if (scale == manifest.settings.end() || std::ranges::any_of(options.overrides, sets_scale))
-    return;
-  std::from_chars(scale->second.data(), scale->second.data() + scale->second.size(),
-                  file_.data.scale);
+  if (!scale || std::ranges::any_of(options.overrides, sets_scale)) return;
+  std::from_chars(scale->data(), scale->data() + scale->size(), file_.data.scale);
 }
 
 // A table may have more rows than the training data used.
@@ -144,8 +140,7 @@ int64_t Predictor::run(const std::vector<fs::path>& data,
   Feed feed(dataset,
             {.batch = spec.batch, .shuffle = false, .device = device_, .keep_on = spec.keep_on});
   const std::vector<Batch> examples = feed.examples();
-  Executor executor(step, examples[0].tensors,
-                    {.device = device_, .passes = passes_, .check = checks_});
+  Executor executor(step, examples[0].tensors, compiling_);
   for (const Batch& example : examples) executor.prepare(example.tensors);
   for (int64_t i = 0; i < feed.batches_per_pass(); ++i) {
     const at::Tensor output = executor.replay(feed.next().tensors).output().cpu();

@@ -37,8 +37,7 @@ class Predictor {
 
   StepFile file_;
   c10::Device device_;
-  PassOptions passes_;
-  bool checks_;
+  CompileOptions compiling_;
   BatchLayout layout_;
   std::optional<Model> model_;
 };

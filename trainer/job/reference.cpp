@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <unordered_map>
 
 #include <ATen/ATen.h>
-#include <fmt/format.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/optim/stock.h"
-#include "stepgraph/support/error.h"
 
 namespace stepgraph::reference {
 namespace {

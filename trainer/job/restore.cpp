@@ -6,7 +6,6 @@
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/job/checkpoint.h"
-#include "stepgraph/trainer/job/saved_names.h"
 
 namespace stepgraph::checkpoint {
 namespace {
@@ -55,10 +54,10 @@ std::vector<AdoptedOptimizer::Saved> read_optimizer(Job& job, const AdoptedOptim
 std::vector<std::string> differences(const Job& job, const Manifest& manifest, bool same_device) {
   std::vector<std::string> notes;
   for (const auto& [name, now] : settings_of(job)) {
-    const auto before = manifest.settings.find(name);
-    if (before == manifest.settings.end() || before->second == now) continue;
+    const std::string before = manifest.setting(name).value_or(now);
+    if (before == now) continue;
     notes.push_back(
-        fmt::format("Changed since the checkpoint: {}, from {} to {}.", name, before->second, now));
+        fmt::format("Changed since the checkpoint: {}, from {} to {}.", name, before, now));
   }
   if (!same_device || job.ranks() != manifest.ranks) {
     notes.push_back(

@@ -8,7 +8,6 @@
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/trainer/formats/tensor_file.h"
 #include "stepgraph/trainer/job/checkpoint.h"
-#include "stepgraph/trainer/job/saved_names.h"
 
 namespace stepgraph::checkpoint {
 namespace {

@@ -1,9 +1,10 @@
-#include "stepgraph/trainer/job/saved_names.h"
-
+// What saving and restoring have to agree on.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "stepgraph/executor/optim/adopted.h"
+#include "stepgraph/support/mapped.h"
+#include "stepgraph/trainer/job/checkpoint.h"
 
 namespace stepgraph::checkpoint {
 
@@ -11,11 +12,9 @@ std::vector<std::string> optimizer_prefixes(Job& job, const AdoptedOptimizer& op
   std::map<const c10::TensorImpl*, std::string> names;
   for (const auto& [name, tensor] : job.model().named_parameters())
     names[tensor.unsafeGetTensorImpl()] = name;
-  std::vector<std::string> prefixes;
-  for (const at::Tensor& parameter : optimizer.parameters()) {
-    prefixes.push_back(fmt::format("optimizer.{}.", names.at(parameter.unsafeGetTensorImpl())));
-  }
-  return prefixes;
+  return mapped(optimizer.parameters(), [&](const at::Tensor& parameter) {
+    return fmt::format("optimizer.{}.", names.at(parameter.unsafeGetTensorImpl()));
+  });
 }
 
 std::string random_state_name(int rank) {

@@ -1,13 +1,11 @@
 #include "stepgraph/trainer/job/verify.h"
 
-#include <algorithm>
 #include <cmath>
 #include <map>
 #include <utility>
 
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
-#include <fmt/format.h>
 #include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
@@ -55,15 +53,13 @@ class SideBySide {
     dropout_settings_ = {eager_->model().has_dropout()};
     if (exact_ && dropout_settings_[0]) dropout_settings_ = {false, true};
 
-    for (const Inputs& example : compiled_->examples()) {
-      for (const bool dropout : dropout_settings_) {
-        if (executor_) {
-          executor_->prepare(with_dropout(example, dropout));
-        } else {
-          executor_.emplace([this](const Inputs& inputs) { return compiled_step(inputs); },
-                            with_dropout(example, dropout), compiled_->compile_options());
-        }
-      }
+    const std::vector<Inputs> examples = compiled_->examples();
+    executor_.emplace([this](const Inputs& inputs) { return compiled_step(inputs); },
+                      with_dropout(examples[0], dropout_settings_[0]),
+                      compiled_->compile_options());
+    for (const Inputs& example : examples) {
+      for (const bool dropout : dropout_settings_)
+        executor_->prepare(with_dropout(example, dropout));
     }
   }
   SideBySide(const SideBySide&) = delete;

@@ -39,9 +39,14 @@ void add_count(CLI::App& command, const std::string& flag, std::optional<T>& cou
 }
 
 // One value each time, so that the option cannot swallow the file's name.
-CLI::Option* add_repeated(CLI::App& command, const std::string& flag,
+CLI::Option* add_repeated(CLI::App& command, const std::string& flag, const std::string& type,
                           std::vector<std::string>& values, const std::string& help) {
-  return command.add_option(flag, values, help)->allow_extra_args(false);
+  return command.add_option(flag, values, help)->allow_extra_args(false)->type_name(type);
+}
+
+void add_names(CLI::App& command, const std::string& flag, std::vector<std::string>& names,
+               const std::string& help) {
+  add_repeated(command, flag, "NAME[,NAME]", names, help)->delimiter(',');
 }
 
 CLI::App& add_command(CLI::App& app, Request& request, Command which, const std::string& name,
@@ -55,23 +60,19 @@ CLI::App& add_command(CLI::App& app, Request& request, Command which, const std:
   command.add_flag("--json", request.json, "Print one JSON object, and all else on standard error");
   if (which == Command::collectives) return command;
   command.add_option("FILE", request.file, "The step file")->required()->type_name("");
-  add_repeated(command, "--set", request.overrides, "Change a value of the file: optimizer.lr=3e-4")
-      ->type_name("KEY=VALUE");
+  add_repeated(command, "--set", "KEY=VALUE", request.overrides,
+               "Change a value of the file: optimizer.lr=3e-4");
   if (which != Command::validate) {
-    add_repeated(command, "--no-pass", request.disabled_passes, "Leave out a compiler pass")
-        ->type_name("NAME");
+    add_repeated(command, "--no-pass", "NAME", request.disabled_passes,
+                 "Leave out a compiler pass");
   }
   return command;
 }
 
 void add_trial_options(CLI::App& command, TrialRequest& trials) {
   constexpr int64_t most_bytes = int64_t{1} << 40;
-  add_repeated(command, "--only", trials.operations, "Only these operations, such as all_reduce")
-      ->delimiter(',')
-      ->type_name("NAME[,NAME]");
-  add_repeated(command, "--types", trials.types, "Without it: float32,bf16,int32")
-      ->delimiter(',')
-      ->type_name("NAME[,NAME]");
+  add_names(command, "--only", trials.operations, "Only these operations, such as all_reduce");
+  add_names(command, "--types", trials.types, "Without it: float32,bf16,int32");
   add_count<int64_t>(command, "--min-bytes", trials.min_bytes, 1,
                      "The first size. Without it: 1024", most_bytes);
   add_count<int64_t>(command, "--max-bytes", trials.max_bytes, 1,
@@ -124,9 +125,9 @@ void add_commands(CLI::App& app, Request& request) {
                   "A run's folder, a checkpoint, or a safetensors file")
       ->required()
       ->type_name("PATH");
-  add_repeated(predict, "--data", request.data, "The new rows. Repeat it for several arrays")
-      ->required()
-      ->type_name("FILE");
+  add_repeated(predict, "--data", "FILE", request.data,
+               "The new rows. Repeat it for several arrays")
+      ->required();
   predict.add_option("--out", request.out, "Write the CSV here, not to standard output")
       ->type_name("FILE")
       ->check(named);
@@ -139,10 +140,8 @@ void add_commands(CLI::App& app, Request& request) {
   CLI::App& verify =
       add_command(app, request, Command::verify, "verify", "Compare replays with eager libtorch");
   add_count<int64_t>(verify, "--steps", request.steps, 1, "How many to compare. Without it: 3");
-  add_repeated(verify, "--topology", request.names,
-               "These topologies, or all. Without it: the file's")
-      ->delimiter(',')
-      ->type_name("NAME[,NAME]");
+  add_names(verify, "--topology", request.names,
+            "These topologies, or all. Without it: the file's");
 
   CLI::App& plan =
       add_command(app, request, Command::plan, "plan", "Print nodes, streams, buckets and memory");
@@ -151,9 +150,7 @@ void add_commands(CLI::App& app, Request& request) {
 
   CLI::App& bench =
       add_command(app, request, Command::bench, "bench", "Time eager and each topology");
-  add_repeated(bench, "--only", request.names, "Time only these: eager, or topologies")
-      ->delimiter(',')
-      ->type_name("NAME[,NAME]");
+  add_names(bench, "--only", request.names, "Time only these: eager, or topologies");
   bench.add_flag("--simulate-link", request.simulate_link,
                  "On one GPU, take the time that 8 ranks at 300 GB/s and 20 us would");
   bench

@@ -1,5 +1,3 @@
-#include <algorithm>
-#include <array>
 #include <functional>
 
 #include <c10/core/DeviceGuard.h>
@@ -10,11 +8,9 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/trainer/cli/common/commands.h"
 #include "stepgraph/trainer/cli/common/progress.h"
-#include "stepgraph/trainer/cli/train/run_folder_choice.h"
 #include "stepgraph/trainer/cli/train/trainer.h"
 #include "stepgraph/trainer/job/agreement.h"
 #include "stepgraph/trainer/job/profile.h"
-#include "stepgraph/trainer/job/saved_names.h"
 
 namespace stepgraph::cli {
 namespace {
@@ -95,13 +91,12 @@ void note_other_layers(const Context& context, const Job& job, const checkpoint:
 // A checkpoint without the checksum still has the count and the scale.
 bool holds_out_other_rows(const Job& job, const std::string& held_out,
                           const checkpoint::Manifest& manifest) {
-  const auto& before = manifest.settings;
-  if (before.contains(checkpoint::held_out_setting))
-    return before.at(checkpoint::held_out_setting) != held_out;
+  if (const auto before = manifest.setting(checkpoint::held_out_setting)) return before != held_out;
   const auto now = checkpoint::settings_of(job);
-  return std::ranges::any_of(
-      std::array{checkpoint::held_out_count_setting, checkpoint::scale_setting},
-      [&](const char* name) { return before.contains(name) && before.at(name) != now.at(name); });
+  const auto differs = [&](const char* name) {
+    return manifest.settings.contains(name) && manifest.setting(name) != now.at(name);
+  };
+  return differs(checkpoint::held_out_count_setting) || differs(checkpoint::scale_setting);
 }
 
 // Measured on other rows or other layers, or without its checkpoint, the best so far would keep a

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "stepgraph/collectives/common/busy.h"
-#include "stepgraph/trainer/checkpoint/settings.h"
 
 namespace stepgraph::cli {
 namespace {

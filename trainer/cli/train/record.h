@@ -3,9 +3,9 @@
 #include <future>
 #include <optional>
 
+#include "stepgraph/support/stopwatch.h"
 #include "stepgraph/trainer/cli/train/run_folder.h"
 #include "stepgraph/trainer/job/checkpoint.h"
-#include "stepgraph/trainer/job/pacing.h"
 #include "stepgraph/trainer/report/metrics.h"
 #include "stepgraph/trainer/report/page.h"
 

@@ -1,5 +1,4 @@
-#include "stepgraph/trainer/cli/train/run_folder_choice.h"
-
+// Which folder `train` saves to.
 #include <fstream>
 #include <iterator>
 #include <map>

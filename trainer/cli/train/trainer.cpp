@@ -4,10 +4,12 @@
 #include <cmath>
 
 #include <ATen/ATen.h>
+#include <c10/cuda/CUDAStream.h>
 #include <fmt/format.h>
 
+#include "stepgraph/collectives/communicator.h"
+#include "stepgraph/support/cuda.h"
 #include "stepgraph/trainer/cli/common/progress.h"
-#include "stepgraph/trainer/cli/train/moment.h"
 
 namespace stepgraph::cli {
 namespace {
@@ -18,6 +20,30 @@ constexpr int64_t timed_steps_each_run = 4;
 
 // What a rank asks all ranks to do at the end of a step.
 enum Wish : uint8_t { go_on, save, stop };
+
+// A point in the current stream's work.
+class Moment {
+ public:
+  explicit Moment(c10::Device device) {
+    if (device.is_cpu()) return;
+    event_ = make_event(true);
+    check_cuda(cudaEventRecord(event_.get(), c10::cuda::getCurrentCUDAStream()), "timing steps");
+  }
+
+  // Waits for this moment.
+  double seconds_after(const Moment& earlier) const {
+    if (!event_) return earlier.host_.seconds() - host_.seconds();
+    float milliseconds = 0;
+    check_cuda(cudaEventSynchronize(event_.get()), "waiting for a step");
+    check_cuda(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()),
+               "timing steps");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  Stopwatch host_;
+  CudaEvent event_;
+};
 
 // Steps that were launched in a row. Its tensors are on the host once it has ended.
 struct Run {
@@ -135,7 +161,7 @@ class Trainer {
     if (steps_seen_ == 0 || steps_seen_ < 2 * adapted_at_) return;
     adapted_at_ = steps_seen_;
     const double fitting = std::min<double>(run_seconds / recent_step_seconds_, adapted_at_);
-    run_length_ = agreed_count(job_, std::clamp<int64_t>(std::llround(fitting), 1, longest_run));
+    run_length_ = job_.agreed_count(std::clamp<int64_t>(std::llround(fitting), 1, longest_run));
   }
 
   bool is_logged(int64_t step) const { return step % job_.file().train.log_every == 0; }
