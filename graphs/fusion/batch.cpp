@@ -1,11 +1,10 @@
 #include <algorithm>
 #include <bit>
 #include <map>
-#include <numeric>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
 #include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
 namespace {
@@ -27,9 +26,9 @@ struct Batch {
 class Batcher {
  public:
   Batcher(Program program, bool keep_scopes)
-      : rewriter_(std::move(program)), keep_scopes_(keep_scopes), leader_(rewriter_.size()) {
-    std::iota(leader_.begin(), leader_.end(), 0);
-  }
+      : rewriter_(std::move(program)),
+        keep_scopes_(keep_scopes),
+        leader_(index_range(0, rewriter_.size())) {}
 
   Program run() && {
     for (int entry = 0; entry < rewriter_.size(); ++entry) {
@@ -38,8 +37,7 @@ class Batcher {
       if (loop && loop->tile.rows == 0 && !loop->reduces_rows() && !loop->has(Op::column_sum))
         add(entry);
     }
-    std::vector<int> order(leader_.size());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = index_range(0, rewriter_.size());
     for (const Batch& batch : batches_) {
       if (batch.members.size() > 1) form(batch, order);
     }
@@ -145,14 +143,12 @@ class Batcher {
   std::map<Kind, size_t> open_;
 };
 
-}  // namespace
-
-Program batch_loops(Program program, bool keep_scopes) {
-  return Batcher(std::move(program), keep_scopes).run();
+// Launches small loops of one kind that wait for the same calls together.
+Program batch_loops(Program program, const PassOptions& options) {
+  return Batcher(std::move(program), options.keep_scopes).run();
 }
 
-const RegisterPass batch_pass("batch", [](Program p, const PassOptions& options) {
-  return batch_loops(std::move(p), options.keep_scopes);
-});
+const RegisterPass batch_pass("batch", batch_loops);
 
+}  // namespace
 }  // namespace stepgraph

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <map>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -12,10 +12,6 @@ namespace {
 using namespace fusion;
 using own_calls::list_at;
 using own_calls::Update;
-
-bool is_narrow(const View& view) {
-  return view.dtype == DType::bf16 || view.dtype == DType::f16;
-}
 
 bool is_one_run(const View& view) {
   return view.strides == std::vector<int64_t>{1};
@@ -74,15 +70,14 @@ std::optional<std::pair<int, size_t>> update_of(const Rewriter& rewriter, int ca
   return std::pair(writers[0], static_cast<size_t>(found - parameters.begin()));
 }
 
-}  // namespace
-
+// Hands 16-bit gradients to the clipping and the update as they are.
 Program fold_gradient_casts(Program program) {
   if (!has_narrow_loops(program)) return program;
   Rewriter rewriter(std::move(program));
   Edits edits;
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     const std::optional<Copy> copy = as_copy(rewriter[entry]);
-    if (!copy || !is_narrow(copy->from) || !is_one_run(copy->from) ||
+    if (!copy || !loops::is_half(copy->from.dtype) || !is_one_run(copy->from) ||
         copy->to.dtype != DType::f32 || !is_plain(copy->to) ||
         !rewriter.is_private(copy->to.buffer) ||
         !rewriter.conflicts({copy->from}, entry, rewriter.size()).empty()) {
@@ -107,14 +102,16 @@ Program fold_gradient_casts(Program program) {
   return finish(std::move(rewriter), std::move(edits));
 }
 
-Program keep_weight_casts(Program program) {
-  if (!has_narrow_loops(program)) return program;
+// Lets the update write the 16-bit weights of the next step. Their buffers become outside ones,
+// which the caller has to bind and fill.
+Program keep_weight_casts(Program program, const PassOptions& options) {
+  if (!options.exclusive_weights || !has_narrow_loops(program)) return program;
   Rewriter rewriter(std::move(program));
   Edits edits;
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     const std::optional<Copy> copy = as_copy(rewriter[entry]);
-    if (!copy || copy->from.dtype != DType::f32 || !is_narrow(copy->to) || !is_one_run(copy->to) ||
-        rewriter.buffer(copy->from.buffer).role != Buffer::Role::outside ||
+    if (!copy || copy->from.dtype != DType::f32 || !loops::is_half(copy->to.dtype) ||
+        !is_one_run(copy->to) || rewriter.buffer(copy->from.buffer).role != Buffer::Role::outside ||
         !rewriter.is_private(copy->to.buffer) ||
         rewriter.conflicts({copy->to}, -1, rewriter.size()).size() > 1) {
       continue;
@@ -139,9 +136,7 @@ Program keep_weight_casts(Program program) {
 }
 
 const RegisterPass gradient_casts_pass("gradient-casts", fold_gradient_casts);
+const RegisterPass weight_casts_pass("weight-casts", keep_weight_casts);
 
-const RegisterPass weight_casts_pass("weight-casts", [](Program p, const PassOptions& options) {
-  return options.exclusive_weights ? keep_weight_casts(std::move(p)) : p;
-});
-
+}  // namespace
 }  // namespace stepgraph

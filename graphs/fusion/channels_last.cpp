@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <map>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
-#include "stepgraph/graphs/lower/lower.h"
+#include "stepgraph/graphs/lower/rules.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/operators.h"
 
 namespace stepgraph {
@@ -19,7 +19,7 @@ bool convolves(const Node& node) {
 
 bool takes_any_layout(const Node& node, bool loops_follow) {
   if (has_trait(node.op, Trait::group_norm)) return loops_follow;
-  return has_trait(node.op, Trait::keeps_channels_last) || has_lowering(node);
+  return has_trait(node.op, Trait::keeps_channels_last) || lower::rule_for(node) != nullptr;
 }
 
 View channels_last(View view) {
@@ -39,72 +39,60 @@ std::optional<View> moved(const View& view, const View& layout) {
   return result;
 }
 
-class Layouts {
- public:
-  Layouts(const Rewriter& rewriter, bool loops_follow)
-      : rewriter_(rewriter), loops_follow_(loops_follow) {}
+bool can_move(const Rewriter& rewriter, const View& image, bool loops_follow) {
+  if (image.sizes.size() != 4 || image.numel() == 0 || !rewriter.is_private(image.buffer) ||
+      !is_plain(image) || image.bytes() != rewriter.buffer(image.buffer).bytes) {
+    return false;
+  }
+  const View layout = channels_last(image);
+  return std::ranges::all_of(rewriter.users(image.buffer), [&](int user) {
+    return takes_any_layout(rewriter[user].node, loops_follow) &&
+           std::ranges::all_of(rewriter[user].touches, [&](const Touch& touch) {
+             return touch.view.buffer != image.buffer || moved(touch.view, layout);
+           });
+  });
+}
 
-  // Goes from a call to all that it can reach through images.
-  void spread_from(int first) {
-    for (std::vector<int> waiting{first}; !waiting.empty();) {
-      const int entry = waiting.back();
-      waiting.pop_back();
-      for (const Touch& touch : rewriter_[entry].touches) {
-        if (!can_move(touch.view)) continue;
-        chosen_.emplace(touch.view.buffer, channels_last(touch.view));
-        std::ranges::copy(rewriter_.users(touch.view.buffer), std::back_inserter(waiting));
-      }
+// Goes from a call to all that it can reach through images, and adds those buffers' layouts.
+void spread_from(const Rewriter& rewriter, int first, bool loops_follow,
+                 std::map<int, View>& layouts) {
+  for (std::vector<int> waiting{first}; !waiting.empty();) {
+    const int entry = waiting.back();
+    waiting.pop_back();
+    for (const Touch& touch : rewriter[entry].touches) {
+      const View& image = touch.view;
+      if (layouts.contains(image.buffer) || !can_move(rewriter, image, loops_follow)) continue;
+      layouts.emplace(image.buffer, channels_last(image));
+      std::ranges::copy(rewriter.users(image.buffer), std::back_inserter(waiting));
     }
   }
+}
 
-  void apply(View& view) const {
-    const auto found = chosen_.find(view.buffer);
-    if (found != chosen_.end()) view = *moved(view, found->second);
-  }
-
- private:
-  bool can_move(const View& image) const {
-    if (image.sizes.size() != 4 || image.numel() == 0 || chosen_.contains(image.buffer) ||
-        !rewriter_.is_private(image.buffer) || !is_plain(image) ||
-        image.bytes() != rewriter_.buffer(image.buffer).bytes) {
-      return false;
-    }
-    const View layout = channels_last(image);
-    return std::ranges::all_of(rewriter_.users(image.buffer), [&](int user) {
-      return takes_any_layout(rewriter_[user].node, loops_follow_) &&
-             std::ranges::all_of(rewriter_[user].touches, [&](const Touch& touch) {
-               return touch.view.buffer != image.buffer || moved(touch.view, layout);
-             });
-    });
-  }
-
-  const Rewriter& rewriter_;
-  bool loops_follow_;
-  std::map<int, View> chosen_;
-};
-
-}  // namespace
-
-Program put_channels_last(Program program, bool loops_follow) {
+// Lays out the temporaries round 16-bit convolutions with their channels last. Without the
+// pass "loops", group norm stays ATen's, and so keeps its layout.
+Program put_channels_last(Program program, const PassOptions& options) {
   if (std::ranges::none_of(program.nodes, convolves)) return program;
   const Rewriter rewriter(program);
-  Layouts layouts(rewriter, loops_follow);
+  const bool loops_follow = std::ranges::count(options.disabled, "loops") == 0;
+  std::map<int, View> layouts;
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     if (convolves(rewriter[entry].node) && size_of(rewriter[entry].touches[0].view.dtype) == 2) {
-      layouts.spread_from(entry);
+      spread_from(rewriter, entry, loops_follow, layouts);
     }
   }
+  const auto lay_out = [&](View& view) {
+    if (layouts.contains(view.buffer)) view = *moved(view, layouts.at(view.buffer));
+  };
   for (Node& node : program.nodes) {
-    change_each_view(node.arguments, [&](View& view) { layouts.apply(view); });
+    change_each_view(node.arguments, lay_out);
     for (auto& result : node.results) {
-      if (result) layouts.apply(*result);
+      if (result) lay_out(*result);
     }
   }
   return program;
 }
 
-const RegisterPass channels_last_pass("channels-last", [](Program p, const PassOptions& options) {
-  return put_channels_last(std::move(p), std::ranges::count(options.disabled, "loops") == 0);
-});
+const RegisterPass channels_last_pass("channels-last", put_channels_last);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,4 +1,4 @@
-#include "stepgraph/graphs/fusion/fusion.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -55,8 +55,7 @@ void split_backward(const Node& node, std::vector<Node>& nodes) {
   }
 }
 
-}  // namespace
-
+// Gives a convolution's bias, and each of its gradients, a call of its own.
 Program split_convolutions(Program program) {
   std::vector<Node> nodes;
   for (Node& node : program.nodes) {
@@ -74,4 +73,5 @@ Program split_convolutions(Program program) {
 
 const RegisterPass split_convolutions_pass("split-convolutions", split_convolutions);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <map>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/update_parts.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -14,18 +14,15 @@ using own_calls::Update;
 
 constexpr int64_t most_parts = 16;
 constexpr int64_t least_part_bytes = 1 << 20;
-constexpr int64_t least_split_bytes = 4
-                                      << 20;  // a smaller update takes little more than its launch
+// A smaller update takes little more than its launch.
+constexpr int64_t least_split_bytes = 4 << 20;
 
-using Insertions = std::map<int, std::vector<Node>>;  // by the entry that they follow
-
-// `floor` is the last entry that no update may pass. Returns the entries that the insertions
-// replace.
-std::set<int> split(const Rewriter& rewriter, int entry, int floor, Insertions& insertions) {
+// `floor` is the last entry that no update may pass.
+void split(const Rewriter& rewriter, int entry, int floor, Splice& splice) {
   const Node update = rewriter[entry].node;
   const int coefficients = own_calls::view_at(update, Update::coefficients).buffer;
   const int advance = advance_of(rewriter, update);
-  if (rewriter[advance].node.op != own_calls::advance_op) return {};
+  if (rewriter[advance].node.op != own_calls::advance_op) return;
   const bool moves_advance = rewriter.users(coefficients).size() == 2;
   floor = std::max(
       {floor, 0,
@@ -50,36 +47,31 @@ std::set<int> split(const Rewriter& rewriter, int entry, int floor, Insertions& 
     parts.back().second.push_back(i);
     bytes += parameters[i].get<View>()->bytes();
   }
-  if (parts.size() == 1 || total < least_split_bytes) return {};
-  if (moves_advance)
-    insertions[std::min(parts[0].first, advance)].push_back(rewriter[advance].node);
-  for (const auto& [ready, chosen] : parts) insertions[ready].push_back(part_of(update, chosen));
-  return moves_advance ? std::set{advance, entry} : std::set{entry};
+  if (parts.size() == 1 || total < least_split_bytes) return;
+  if (moves_advance) {
+    splice.replaced.insert(advance);
+    splice.insertions[std::min(parts[0].first, advance)].push_back(rewriter[advance].node);
+  }
+  splice.replaced.insert(entry);
+  for (const auto& [ready, some] : parts) splice.insertions[ready].push_back(part_of(update, some));
 }
 
-}  // namespace
-
+// Splits an update that nothing can call off, and moves each part up to its gradients.
 Program update_early(Program program) {
   if (has_collectives(program) || std::ranges::none_of(program.nodes, is_unconditional_update))
     return program;
   const Rewriter rewriter(program);
-  Insertions insertions;
-  std::set<int> replaced;
+  Splice splice;
   int floor = -1;
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     const Node& node = rewriter[entry].node;
     if (node.effect != Effect::none || node.fence) floor = entry;
-    if (is_unconditional_update(node)) replaced.merge(split(rewriter, entry, floor, insertions));
+    if (is_unconditional_update(node)) split(rewriter, entry, floor, splice);
   }
-  std::vector<Node> nodes;
-  for (int entry = 0; entry < rewriter.size(); ++entry) {
-    if (!replaced.contains(entry)) nodes.push_back(std::move(program.nodes[entry]));
-    std::ranges::move(insertions[entry], std::back_inserter(nodes));
-  }
-  program.nodes = std::move(nodes);
-  return program;
+  return spliced(std::move(program), std::move(splice));
 }
 
 const RegisterPass early_updates_pass("early-updates", update_early);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <map>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -72,8 +72,7 @@ void elide(Rewriter& rewriter, int entry, const Copy& copy) {
   for (auto& [user, node] : changed) rewriter.replace(user, std::move(node));
 }
 
-}  // namespace
-
+// Lets the calls that make a temporary write it where it would be copied to.
 Program elide_copies(Program program) {
   Rewriter rewriter(std::move(program));
   // From the end, so that a chain of copies ends where its last one does.
@@ -86,4 +85,5 @@ Program elide_copies(Program program) {
 
 const RegisterPass elide_copies_pass("elide-copies", elide_copies);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
 namespace {
@@ -53,8 +53,7 @@ bool reuse_an_input(Rewriter& rewriter, int entry) {
   return false;
 }
 
-}  // namespace
-
+// Lets a loop write its result over a large input that nothing else reads.
 Program write_in_place(Program program) {
   const auto is_large = [](const Buffer& buffer) { return buffer.bytes >= least_bytes; };
   if (std::ranges::none_of(program.buffers, is_large)) return program;
@@ -68,4 +67,5 @@ Program write_in_place(Program program) {
 
 const RegisterPass in_place_pass("in-place", write_in_place);
 
+}  // namespace
 }  // namespace stepgraph

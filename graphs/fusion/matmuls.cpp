@@ -1,7 +1,5 @@
-#include <algorithm>
-
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -73,21 +71,19 @@ void take_in_relu(Rewriter& rewriter, int entry, bool keep_scopes) {
   rewriter.replace(entry, std::move(call));
 }
 
-}  // namespace
-
-Program form_matmuls(Program program, bool keep_scopes) {
+// Hands matmuls to cuBLASLt, with their bias and ReLU.
+Program form_matmuls(Program program, const PassOptions& options) {
   Rewriter rewriter(std::move(program));
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     std::optional<Node> call = as_matmul(rewriter[entry].node);
     if (!call) continue;
     rewriter.replace(entry, std::move(*call));
-    take_in_relu(rewriter, entry, keep_scopes);
+    take_in_relu(rewriter, entry, options.keep_scopes);
   }
   return std::move(rewriter).finish();
 }
 
-const RegisterPass matmuls_pass("matmuls", [](Program p, const PassOptions& options) {
-  return form_matmuls(std::move(p), options.keep_scopes);
-});
+const RegisterPass matmuls_pass("matmuls", form_matmuls);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,6 +1,6 @@
-#include "stepgraph/graphs/fusion/merge.h"
-
 #include <algorithm>
+
+#include "stepgraph/graphs/fusion/rewriter.h"
 
 namespace stepgraph::fusion {
 namespace {

@@ -2,9 +2,9 @@
 // bytes. Wider strides alone do not reach them. Later passes remove most of the copies made here.
 #include <map>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/lower/builder.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -16,8 +16,8 @@ using own_calls::view_at;
 constexpr int64_t unit = 8;
 constexpr int64_t large_unit = 64;
 constexpr int64_t large_size = 2048;
-constexpr int64_t fewest_multiplications = int64_t{1}
-                                           << 23;  // below which a copy costs more than it saves
+// Below this a copy costs more than it saves.
+constexpr int64_t fewest_multiplications = int64_t{1} << 23;
 
 int64_t padded(int64_t size, bool runs_along_memory) {
   if (!runs_along_memory || size % unit == 0) return size;
@@ -64,19 +64,14 @@ class Padder {
     if (const View* bias = node.arguments[Matmul::bias].get<View>()) {
       call.arguments[Matmul::bias] = {widened(*bias, {n})};
     }
-    View result = out.sizes == ending_in(m, n) ? out : temporary(out.dtype, ending_in(m, n));
+    View result =
+        out.sizes == ending_in(m, n) ? out : program_.add_temporary(out.dtype, ending_in(m, n));
     result.written = true;
     call.arguments[Matmul::out] = {result};
     program_.nodes.push_back(std::move(call));
     result.sizes = out.sizes;
     if (result.buffer != out.buffer) copy(out, result);
     return true;
-  }
-
-  View temporary(DType dtype, std::vector<int64_t> sizes) {
-    View view = contiguous_view(static_cast<int>(program_.buffers.size()), dtype, std::move(sizes));
-    program_.buffers.push_back({.bytes = view.bytes()});
-    return view;
   }
 
   // A matrix and its transpose share one copy.
@@ -90,7 +85,7 @@ class Padder {
     for (const auto& [source, wide] : copies_[view.buffer]) {
       if (source == view && wide.sizes == sizes) return wide;
     }
-    const View wide = temporary(view.dtype, sizes);
+    const View wide = program_.add_temporary(view.dtype, sizes);
     View inner = wide;
     inner.sizes = view.sizes;
     copy(inner, view);
@@ -126,8 +121,7 @@ class Padder {
   std::map<int, std::vector<std::pair<View, View>>> copies_;  // by buffer, since its last write
 };
 
-}  // namespace
-
+// Multiplies zero-padded copies of 16-bit matrices whose rows would not be aligned.
 Program pad_matmuls(Program program) {
   Padder(program).run();
   return program;
@@ -135,4 +129,5 @@ Program pad_matmuls(Program program) {
 
 const RegisterPass pad_matmuls_pass("pad-matmuls", pad_matmuls);
 
+}  // namespace
 }  // namespace stepgraph

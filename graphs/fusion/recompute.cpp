@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "stepgraph/graphs/fusion/fusion.h"
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
 namespace {
@@ -105,19 +105,17 @@ void recompute(Rewriter& rewriter, int producer, bool keep_scopes) {
   if (changed.size() == readers.size() && rewriter.is_private(buffer)) rewriter.remove(producer);
 }
 
-}  // namespace
-
-Program recompute_values(Program program, bool keep_scopes) {
+// Computes a value again in each loop that loads it, where that moves no more memory.
+Program recompute_values(Program program, const PassOptions& options) {
   Rewriter rewriter(std::move(program));
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     if (rewriter[entry].loop && is_cheap(*rewriter[entry].loop))
-      recompute(rewriter, entry, keep_scopes);
+      recompute(rewriter, entry, options.keep_scopes);
   }
   return std::move(rewriter).finish();
 }
 
-const RegisterPass recompute_pass("recompute", [](Program p, const PassOptions& options) {
-  return recompute_values(std::move(p), options.keep_scopes);
-});
+const RegisterPass recompute_pass("recompute", recompute_values);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,7 +1,6 @@
 #include "stepgraph/graphs/fusion/rewriter.h"
 
 #include <algorithm>
-#include <numeric>
 #include <ranges>
 
 #include "stepgraph/graphs/loops/chain.h"
@@ -44,10 +43,6 @@ bool drop_dead_stores(Node& node, const std::vector<bool>& needed) {
 }
 
 }  // namespace
-
-bool overlap(const Touch& a, const Touch& b) {
-  return a.view.buffer == b.view.buffer && (a.whole || b.whole || may_overlap(a.view, b.view));
-}
 
 void TouchSet::add(const Entry& entry) {
   for (const Touch& touch : entry.touches) by_buffer_.emplace(touch.view.buffer, &touch);
@@ -150,9 +145,7 @@ void Rewriter::remove(int entry) {
 }
 
 Program Rewriter::finish() && {
-  std::vector<int> order(entries_.size());
-  std::iota(order.begin(), order.end(), 0);
-  return std::move(*this).finish(order);
+  return std::move(*this).finish(index_range(0, size()));
 }
 
 Program Rewriter::finish(const std::vector<int>& order) && {

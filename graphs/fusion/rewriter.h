@@ -23,10 +23,10 @@ struct Touch {
   bool whole = false;  ///< it may be any of the buffer
 };
 
-bool overlap(const Touch& a, const Touch& b);
 /// Whether the two must keep their order.
 inline bool conflict(const Touch& a, const Touch& b) {
-  return (a.writes || b.writes) && overlap(a, b);
+  return (a.writes || b.writes) && a.view.buffer == b.view.buffer &&
+         (a.whole || b.whole || may_overlap(a.view, b.view));
 }
 
 struct Entry {
@@ -99,5 +99,10 @@ struct Copy {
 };
 
 std::optional<Copy> as_copy(const Entry& entry);
+
+/// One sound loop for `earlier` and then `later`, which stand for two entries. It leaves out the
+/// stores that no other entry reads.
+std::optional<Loop> merged(const Rewriter& rewriter, int first, const Loop& earlier, int second,
+                           const Loop& later);
 
 }  // namespace stepgraph::fusion

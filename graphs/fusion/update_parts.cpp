@@ -62,4 +62,12 @@ bool has_collectives(const Program& program) {
   return std::ranges::count(program.nodes, Effect::collective, &Node::effect) > 0;
 }
 
+Program spliced(Program program, Splice splice) {
+  for (int entry = 0; Node& node : std::exchange(program.nodes, {})) {
+    if (!splice.replaced.contains(entry)) program.nodes.push_back(std::move(node));
+    std::ranges::move(splice.insertions[entry++], std::back_inserter(program.nodes));
+  }
+  return program;
+}
+
 }  // namespace stepgraph::fusion

@@ -1,6 +1,8 @@
 // What the passes that take an update apart share.
 #pragma once
 
+#include <map>
+
 #include "stepgraph/graphs/fusion/rewriter.h"
 
 namespace stepgraph::fusion {
@@ -25,5 +27,13 @@ int advance_of(const Rewriter& rewriter, const Node& update);
 bool may_skip(const Node& advance);
 
 bool has_collectives(const Program& program);
+
+/// The calls that leave a program, and those that come in their place.
+struct Splice {
+  std::set<int> replaced;
+  std::map<int, std::vector<Node>> insertions;  ///< by the entry that they follow
+};
+
+Program spliced(Program program, Splice splice);
 
 }  // namespace stepgraph::fusion

@@ -162,7 +162,7 @@ class Writer {
   }
 
   std::string address(const Instruction& access, std::string_view column) const {
-    const auto [rows, columns] = rows_of(access, tiling_.columns);
+    const auto [rows, columns] = *split_at(access.view, tiling_.columns);
     const bool table = !is_element_access(access.op);
     return fmt::format(
         "(p{} + ({} + {}))", operand(access),
@@ -171,7 +171,7 @@ class Writer {
   }
 
   Reach reach(const Instruction& access) const {
-    return reach_of(rows_of(access, tiling_.columns), tiling_.width);
+    return reach_of(*split_at(access.view, tiling_.columns), tiling_.width);
   }
 
   // The arguments that end a call of a `_vector` or an `_each` function.
@@ -199,7 +199,8 @@ class Writer {
 
   // Loads that are the same in every row are made once, before the bands.
   bool in_every_row(const Instruction& load) const {
-    return tiling_.chunks == 1 && distinct_elements(rows_of(load, tiling_.columns).rows) == 1;
+    return tiling_.chunks == 1 &&
+           distinct_elements(split_at(load.view, tiling_.columns)->rows) == 1;
   }
 
   bool is_row_value(int value) const { return by_rows_ && per_row_[value]; }

@@ -38,7 +38,7 @@ class Tiler {
         partial_rows_ = access.view.sizes[0];
         return;
       }
-      RowsAndColumns view = rows_of(access, tiling_.columns);
+      RowsAndColumns view = *split_at(access.view, tiling_.columns);
       if (distinct_elements(view.columns) == 1) return;
       const bool by_column = tiling_.rows > 1 && distinct_elements(view.rows) == 1;
       (by_column ? by_column_ : streamed_).push_back(std::move(view));
@@ -190,10 +190,6 @@ Reach reach_of(const RowsAndColumns& view, int width) {
                      std::ranges::all_of(view.rows.strides, aligned) &&
                      std::all_of(columns.strides.begin(), columns.strides.end() - 1, aligned);
   return whole ? Reach::vector : Reach::scattered;
-}
-
-RowsAndColumns rows_of(const Instruction& access, int64_t columns) {
-  return *split_at(access.view, columns);
 }
 
 }  // namespace stepgraph::loops

@@ -38,7 +38,4 @@ enum class Reach : uint8_t { vector, repeated, scattered };
 /// How a thread reaches `width` elements of a row, given that buffers start at multiples of 16.
 Reach reach_of(const RowsAndColumns& view, int width);
 
-/// A load's, a store's or a table's view, as rows of `columns`.
-RowsAndColumns rows_of(const Instruction& access, int64_t columns);
-
 }  // namespace stepgraph::loops

@@ -125,85 +125,75 @@ Rule on_a_gpu(const Formula& formula) {
   };
 }
 
-Rules common_rules() {
-  return {
-      {"relu", real([](const Operands& x) { return apply(Op::maximum, {x[0], x[0].like(0)}); })},
-      {"threshold_backward", real([](const Operands& x) {
-         const Value threshold = x.site().on_cpu() ? x[2] : x.rounded(2);
-         return where(apply(Op::le, {x[1], threshold}), x[0].like(0), x[0]);
-       })},
-      {"leaky_relu", real(leaky_relu)},
-      {"leaky_relu_backward",
-       real([](const Operands& x) { return where(above(x[1], x[1].like(0)), x[0], x[0] * x[2]); })},
-      {"hardtanh_backward", on_a_gpu([](const Operands& x) {
-         const Value flat =
-             apply(Op::logical_or, {apply(Op::le, {x[1], x[2]}), apply(Op::le, {x[3], x[1]})});
-         return where(flat, x[0].like(0), x[0]);
-       })},
-      {"tanh", unary(Op::tanh)},
-      {"tanh_backward",
-       real([](const Operands& x) { return x[0] * add_product(x[1].like(1), -x[1], x[1]); })},
-      {"sigmoid", real([](const Operands& x) { return sigmoid(x[0]); })},
-      {"sigmoid_backward", real([](const Operands& x) { return x[0] * (1 - x[1]) * x[1]; })},
-      {"silu", real([](const Operands& x) { return x[0] / (exp(-x[0]) + 1); })},
-      {"silu_backward", real([](const Operands& x) {
-         const Value gate = sigmoid(x[1]);
-         return x[0] * gate * add_product(gate.like(1), x[1], 1 - gate);
-       })},
-      {"gelu", real([](const Operands& x) {
-         return x[0] * gelu_distribution(x[0], x.site().node().arguments[1]).value;
-       })},
-      {"gelu_backward", real([](const Operands& x) {
-         const auto [value, slope] = gelu_distribution(x[1], x.site().node().arguments[2]);
-         return x[0] * add_product(value, x[1], slope);
-       })},
-      {"native_dropout_backward", real([](const Operands& x) { return x[1] * x[0] * x[2]; })},
-  };
-}
-
-Rules rarer_rules() {
-  return {
-      {"hardsigmoid", real([](const Operands& x) { return hard_gate(x[0]) * sixth(x); })},
-      {"hardsigmoid_backward", real([](const Operands& x) {
-         return where(above(x[1].like(3), apply(Op::abs, {x[1]})), x[0] * sixth(x), x[0].like(0));
-       })},
-      {"hardswish", real([](const Operands& x) { return x[0] * hard_gate(x[0]) * sixth(x); })},
-      {"hardswish_backward", on_a_gpu([](const Operands& x) {
-         return where(apply(Op::le, {x[1], x[1].like(-3)}), x[0].like(0),
-                      where(above(x[1].like(3), x[1]), x[0] * (x[1] / 3 + 0.5), x[0]));
-       })},
-      {"elu", real([](const Operands& x) {
-         return elu(x[0], x.site().number(1), x.site().number(2), x.site().number(3));
-       })},
-      {"celu", real([](const Operands& x) {
-         return elu(x[0], x.site().number(1), 1, 1 / x.site().number(1));
-       })},
-      {"elu_backward", on_a_gpu(elu_backward)},
-      {"softplus", real([](const Operands& x) {
-         const Value steep = x[0] * x.site().number(1);
-         return where(above(steep, x[2]), x[0], softplus(steep) / x.site().number(1));
-       })},
-      {"softplus_backward", real([](const Operands& x) {
-         const Value steep = x[1] * x.site().number(2);
-         return where(above(steep, x[3]), x[0], x[0] * exp(steep) / (exp(steep) + 1));
-       })},
-      {"mish", real([](const Operands& x) { return x[0] * apply(Op::tanh, {softplus(x[0])}); })},
-      {"mish_backward", real(mish_backward)},
-      {"log_sigmoid_forward", log_sigmoid_forward},
-      {"log_sigmoid_backward", real([](const Operands& x) {
-         const Value tail = exp(-apply(Op::abs, {x[1]}));
-         const Value share = tail / (tail + 1);
-         return x[0] * where(above(x[1].like(0), x[1]), 1 - share, share);
-       })},
-      {"_prelu_kernel", real(leaky_relu)},
-      {"_prelu_kernel_backward", prelu_backward},
-      {"glu", glu},
-      {"glu_backward", glu_backward},
-  };
-}
-
-const RegisterRules common_activations(common_rules());
-const RegisterRules rarer_activations(rarer_rules());
+const RegisterRules activation_table({
+    {"relu", real([](const Operands& x) { return apply(Op::maximum, {x[0], x[0].like(0)}); })},
+    {"threshold_backward", real([](const Operands& x) {
+       const Value threshold = x.site().on_cpu() ? x[2] : x.rounded(2);
+       return where(apply(Op::le, {x[1], threshold}), x[0].like(0), x[0]);
+     })},
+    {"leaky_relu", real(leaky_relu)},
+    {"leaky_relu_backward",
+     real([](const Operands& x) { return where(above(x[1], x[1].like(0)), x[0], x[0] * x[2]); })},
+    {"hardtanh_backward", on_a_gpu([](const Operands& x) {
+       const Value flat =
+           apply(Op::logical_or, {apply(Op::le, {x[1], x[2]}), apply(Op::le, {x[3], x[1]})});
+       return where(flat, x[0].like(0), x[0]);
+     })},
+    {"tanh", unary(Op::tanh)},
+    {"tanh_backward",
+     real([](const Operands& x) { return x[0] * add_product(x[1].like(1), -x[1], x[1]); })},
+    {"sigmoid", real([](const Operands& x) { return sigmoid(x[0]); })},
+    {"sigmoid_backward", real([](const Operands& x) { return x[0] * (1 - x[1]) * x[1]; })},
+    {"silu", real([](const Operands& x) { return x[0] / (exp(-x[0]) + 1); })},
+    {"silu_backward", real([](const Operands& x) {
+       const Value gate = sigmoid(x[1]);
+       return x[0] * gate * add_product(gate.like(1), x[1], 1 - gate);
+     })},
+    {"gelu", real([](const Operands& x) {
+       return x[0] * gelu_distribution(x[0], x.site().node().arguments[1]).value;
+     })},
+    {"gelu_backward", real([](const Operands& x) {
+       const auto [value, slope] = gelu_distribution(x[1], x.site().node().arguments[2]);
+       return x[0] * add_product(value, x[1], slope);
+     })},
+    {"native_dropout_backward", real([](const Operands& x) { return x[1] * x[0] * x[2]; })},
+    {"hardsigmoid", real([](const Operands& x) { return hard_gate(x[0]) * sixth(x); })},
+    {"hardsigmoid_backward", real([](const Operands& x) {
+       return where(above(x[1].like(3), apply(Op::abs, {x[1]})), x[0] * sixth(x), x[0].like(0));
+     })},
+    {"hardswish", real([](const Operands& x) { return x[0] * hard_gate(x[0]) * sixth(x); })},
+    {"hardswish_backward", on_a_gpu([](const Operands& x) {
+       return where(apply(Op::le, {x[1], x[1].like(-3)}), x[0].like(0),
+                    where(above(x[1].like(3), x[1]), x[0] * (x[1] / 3 + 0.5), x[0]));
+     })},
+    {"elu", real([](const Operands& x) {
+       return elu(x[0], x.site().number(1), x.site().number(2), x.site().number(3));
+     })},
+    {"celu", real([](const Operands& x) {
+       return elu(x[0], x.site().number(1), 1, 1 / x.site().number(1));
+     })},
+    {"elu_backward", on_a_gpu(elu_backward)},
+    {"softplus", real([](const Operands& x) {
+       const Value steep = x[0] * x.site().number(1);
+       return where(above(steep, x[2]), x[0], softplus(steep) / x.site().number(1));
+     })},
+    {"softplus_backward", real([](const Operands& x) {
+       const Value steep = x[1] * x.site().number(2);
+       return where(above(steep, x[3]), x[0], x[0] * exp(steep) / (exp(steep) + 1));
+     })},
+    {"mish", real([](const Operands& x) { return x[0] * apply(Op::tanh, {softplus(x[0])}); })},
+    {"mish_backward", real(mish_backward)},
+    {"log_sigmoid_forward", log_sigmoid_forward},
+    {"log_sigmoid_backward", real([](const Operands& x) {
+       const Value tail = exp(-apply(Op::abs, {x[1]}));
+       const Value share = tail / (tail + 1);
+       return x[0] * where(above(x[1].like(0), x[1]), 1 - share, share);
+     })},
+    {"_prelu_kernel", real(leaky_relu)},
+    {"_prelu_kernel_backward", prelu_backward},
+    {"glu", glu},
+    {"glu_backward", glu_backward},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

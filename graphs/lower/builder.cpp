@@ -1,7 +1,8 @@
 #include "stepgraph/graphs/lower/builder.h"
 
 #include <algorithm>
-#include <array>
+
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph::lower {
 namespace {
@@ -18,9 +19,7 @@ DType widest(const std::vector<Value>& operands) {
 }
 
 Value make(Op op, DType type, const std::vector<Value>& operands) {
-  loops::Instruction instruction{op, type};
-  for (const Value operand : operands) instruction.arguments.push_back(operand.number);
-  return {operands[0].loop, operands[0].loop->add(std::move(instruction))};
+  return {operands[0].loop, operands[0].loop->add({op, type, mapped(operands, &Value::number)})};
 }
 
 }  // namespace
@@ -85,34 +84,6 @@ Moments row_moments(Value value) {
   return {rough + shift, apply(Op::maximum, {squares, squares.like(0)}) * (1 / count)};
 }
 
-Value operator-(Value a) {
-  return apply(Op::neg, {a});
-}
-Value operator+(Value a, Value b) {
-  return apply(Op::add, {a, b});
-}
-Value operator-(Value a, Value b) {
-  return apply(Op::sub, {a, b});
-}
-Value operator*(Value a, Value b) {
-  return apply(Op::mul, {a, b});
-}
-Value operator/(Value a, Value b) {
-  return apply(Op::div, {a, b});
-}
-Value operator+(Value a, double b) {
-  return a + a.like(b);
-}
-Value operator-(double a, Value b) {
-  return b.like(a) - b;
-}
-Value operator*(Value a, double b) {
-  return b == 1 ? a : a * a.like(b);
-}
-Value operator/(Value a, double b) {
-  return b == 1 ? a : a / a.like(b);
-}
-
 Builder::Builder(std::vector<int64_t> sizes, std::vector<int> order, int64_t columns)
     : sizes_(std::move(sizes)),
       order_(std::move(order)),
@@ -169,9 +140,7 @@ Value Builder::matmul(const View& left, const View& right, bool tf32) {
 
 void Builder::add_effect(Op op, View view, const std::vector<Value>& operands) {
   view.written = false;
-  loops::Instruction effect{.op = op, .type = view.dtype, .view = std::move(view)};
-  for (const Value operand : operands) effect.arguments.push_back(operand.number);
-  loop_.effects.push_back(std::move(effect));
+  loop_.effects.push_back({op, view.dtype, mapped(operands, &Value::number), 0, std::move(view)});
 }
 
 void Builder::store(const View& tensor, Value value) {

@@ -16,6 +16,9 @@ inline void need(bool condition) {
   if (!condition) throw Declined();
 }
 
+struct Value;
+Value apply(Op op, const std::vector<Value>& operands);
+
 /// A value of a loop that is being built. Arithmetic is in the widest of its operands' wide types,
 /// and a plain number takes the type of the value beside it.
 struct Value {
@@ -27,9 +30,18 @@ struct Value {
   Value to(DType type) const { return {loop, loop->cast(number, type)}; }
   /// A constant of this value's wide type.
   Value like(double constant) const;
+
+  friend Value operator-(Value a) { return apply(Op::neg, {a}); }
+  friend Value operator+(Value a, Value b) { return apply(Op::add, {a, b}); }
+  friend Value operator-(Value a, Value b) { return apply(Op::sub, {a, b}); }
+  friend Value operator*(Value a, Value b) { return apply(Op::mul, {a, b}); }
+  friend Value operator/(Value a, Value b) { return apply(Op::div, {a, b}); }
+  friend Value operator+(Value a, double b) { return a + a.like(b); }
+  friend Value operator-(double a, Value b) { return b.like(a) - b; }
+  friend Value operator*(Value a, double b) { return b == 1 ? a : a * a.like(b); }
+  friend Value operator/(Value a, double b) { return b == 1 ? a : a / a.like(b); }
 };
 
-Value apply(Op op, const std::vector<Value>& operands);
 Value where(Value condition, Value chosen, Value otherwise);
 /// a + b × c
 Value add_product(Value a, Value b, Value c);
@@ -50,16 +62,6 @@ struct Moments {
 /// They keep their digits however large the mean is beside the deviation.
 Moments row_moments(Value value);
 
-Value operator-(Value a);
-Value operator+(Value a, Value b);
-Value operator-(Value a, Value b);
-Value operator*(Value a, Value b);
-Value operator/(Value a, Value b);
-Value operator+(Value a, double b);
-Value operator-(double a, Value b);
-Value operator*(Value a, double b);
-Value operator/(Value a, double b);
-
 /// Builds a loop over tensors that broadcast to one shape.
 class Builder {
  public:
@@ -71,7 +73,6 @@ class Builder {
   Builder(const View& tensor, const std::vector<bool>& marked);
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
-  ~Builder() = default;
 
   Value constant(double number, DType type);
   Value column();

@@ -85,84 +85,76 @@ Value lerp_by_tensor(const Operands& x) {
   return add_product(where(near, x[0], x[1]), x[1] - x[0], where(near, x[2], x[2] + -1));
 }
 
-Rules arithmetic_rules() {
+const RegisterRules arithmetic_table({
+    {"neg", unary(Op::neg, Types::any)},
+    {"abs", rule(Types::any,
+                 [](const Operands& x) {
+                   need(x.common() != DType::boolean);
+                   return apply(Op::abs, {x[0]});
+                 })},
+    {"exp", unary(Op::exp)},
+    {"expm1", unary(Op::expm1)},
+    {"log", unary(Op::log)},
+    {"log1p", unary(Op::log1p)},
+    {"sqrt", unary(Op::sqrt)},
+    {"rsqrt", unary(Op::rsqrt)},
+    {"erf", unary(Op::erf)},
+    {"sin", unary(Op::sin)},
+    {"cos", unary(Op::cos)},
+    {"floor", unary(Op::floor)},
+    {"reciprocal", real([](const Operands& x) { return x[0].like(1) / x[0]; })},
+    {"pow.Tensor_Scalar", real(power)},
+    {"maximum", binary(Op::maximum)},
+    {"minimum", binary(Op::minimum)},
+    {"clamp", real(clamp)},
+    {"clamp_min", binary(Op::maximum, Types::floating)},
+    {"clamp_max", binary(Op::minimum, Types::floating)},
+    {"hardtanh", real(clamp)},
+    {"clamp.Tensor", real(clamp, 3)},
+    {"clamp_min.Tensor", binary(Op::maximum, Types::floating)},
+    {"clamp_max.Tensor", binary(Op::minimum, Types::floating)},
+    {"sign", real(sign)},
+    {"sgn", real(sign)},
+    {"lerp.Tensor", real(lerp_by_tensor, 3)},
+    {"addcmul", real([](const Operands& x) { return x[0] + x[1] * x[2] * x.site().number(3); }, 3)},
+    {"addcdiv", real([](const Operands& x) { return x[0] + x[1] / x[2] * x.site().number(3); }, 3)},
+    {"lerp.Scalar", real(
+                        [](const Operands& x) {
+                          const double weight = x.site().number(2);
+                          const bool near = weight > -0.5 && weight < 0.5;
+                          const Value share = x[0].like(near ? weight : weight - 1);
+                          return add_product(x[near ? 0 : 1], x[1] - x[0], share);
+                        },
+                        2)},
+    {"where.self", rule(Types::any, [](const Operands& x) { return where(x.raw(0), x[1], x[2]); })},
+    {"masked_fill.Scalar",
+     rule(Types::any, [](const Operands& x) { return where(x.raw(1), x[2], x[0]); })},
+    {"logical_not", unary(Op::logical_not, Types::boolean)},
+    {"bitwise_not", unary(Op::logical_not, Types::boolean)},
+    {"logical_and", binary(Op::logical_and, Types::boolean)},
+    {"logical_or", binary(Op::logical_or, Types::boolean)},
+    {"bitwise_and.Tensor", binary(Op::logical_and, Types::boolean)},
+    {"bitwise_or.Tensor", binary(Op::logical_or, Types::boolean)},
+});
+
+Rules rules_with_overload(const std::string& overload) {
   return {
-      {"neg", unary(Op::neg, Types::any)},
-      {"abs", rule(Types::any,
-                   [](const Operands& x) {
-                     need(x.common() != DType::boolean);
-                     return apply(Op::abs, {x[0]});
-                   })},
-      {"exp", unary(Op::exp)},
-      {"expm1", unary(Op::expm1)},
-      {"log", unary(Op::log)},
-      {"log1p", unary(Op::log1p)},
-      {"sqrt", unary(Op::sqrt)},
-      {"rsqrt", unary(Op::rsqrt)},
-      {"erf", unary(Op::erf)},
-      {"sin", unary(Op::sin)},
-      {"cos", unary(Op::cos)},
-      {"floor", unary(Op::floor)},
-      {"reciprocal", real([](const Operands& x) { return x[0].like(1) / x[0]; })},
-      {"pow.Tensor_Scalar", real(power)},
-      {"maximum", binary(Op::maximum)},
-      {"minimum", binary(Op::minimum)},
-      {"clamp", real(clamp)},
-      {"clamp_min", binary(Op::maximum, Types::floating)},
-      {"clamp_max", binary(Op::minimum, Types::floating)},
-      {"hardtanh", real(clamp)},
-      {"clamp.Tensor", real(clamp, 3)},
-      {"clamp_min.Tensor", binary(Op::maximum, Types::floating)},
-      {"clamp_max.Tensor", binary(Op::minimum, Types::floating)},
-      {"sign", real(sign)},
-      {"sgn", real(sign)},
-      {"lerp.Tensor", real(lerp_by_tensor, 3)},
-      {"addcmul",
-       real([](const Operands& x) { return x[0] + x[1] * x[2] * x.site().number(3); }, 3)},
-      {"addcdiv",
-       real([](const Operands& x) { return x[0] + x[1] / x[2] * x.site().number(3); }, 3)},
-      {"lerp.Scalar", real(
-                          [](const Operands& x) {
-                            const double weight = x.site().number(2);
-                            const bool near = weight > -0.5 && weight < 0.5;
-                            const Value share = x[0].like(near ? weight : weight - 1);
-                            return add_product(x[near ? 0 : 1], x[1] - x[0], share);
-                          },
-                          2)},
-      {"where.self",
-       rule(Types::any, [](const Operands& x) { return where(x.raw(0), x[1], x[2]); })},
-      {"masked_fill.Scalar",
-       rule(Types::any, [](const Operands& x) { return where(x.raw(1), x[2], x[0]); })},
-      {"logical_not", unary(Op::logical_not, Types::boolean)},
-      {"bitwise_not", unary(Op::logical_not, Types::boolean)},
-      {"logical_and", binary(Op::logical_and, Types::boolean)},
-      {"logical_or", binary(Op::logical_or, Types::boolean)},
-      {"bitwise_and.Tensor", binary(Op::logical_and, Types::boolean)},
-      {"bitwise_or.Tensor", binary(Op::logical_or, Types::boolean)},
+      {"add" + overload, added(0, 1, 1)},
+      {"sub" + overload, added(0, 1, -1)},
+      {"rsub" + overload, added(1, 0, -1)},
+      {"mul" + overload, rule(Types::any, multiply, 2)},
+      {"div" + overload, real(divide, 2)},
+      {"eq" + overload, comparison(Op::eq, false)},
+      {"ne" + overload, comparison(Op::ne, false)},
+      {"lt" + overload, comparison(Op::lt, false)},
+      {"le" + overload, comparison(Op::le, false)},
+      {"gt" + overload, comparison(Op::lt, true)},
+      {"ge" + overload, comparison(Op::le, true)},
   };
 }
 
-Rules elementwise_rules() {
-  Rules rules = arithmetic_rules();
-  for (const std::string overload : {".Tensor", ".Scalar"}) {
-    rules.insert({
-        {"add" + overload, added(0, 1, 1)},
-        {"sub" + overload, added(0, 1, -1)},
-        {"rsub" + overload, added(1, 0, -1)},
-        {"mul" + overload, rule(Types::any, multiply, 2)},
-        {"div" + overload, real(divide, 2)},
-        {"eq" + overload, comparison(Op::eq, false)},
-        {"ne" + overload, comparison(Op::ne, false)},
-        {"lt" + overload, comparison(Op::lt, false)},
-        {"le" + overload, comparison(Op::le, false)},
-        {"gt" + overload, comparison(Op::lt, true)},
-        {"ge" + overload, comparison(Op::le, true)},
-    });
-  }
-  return rules;
-}
-
-const RegisterRules elementwise_table(elementwise_rules());
+const RegisterRules with_tensors(rules_with_overload(".Tensor"));
+const RegisterRules with_numbers(rules_with_overload(".Scalar"));
 
 }  // namespace
 }  // namespace stepgraph::lower

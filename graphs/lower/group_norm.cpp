@@ -135,11 +135,10 @@ void group_norm_backward(Site& site) {
       });
 }
 
-Rules group_norm_rules() {
-  return {{"native_group_norm", group_norm}, {"native_group_norm_backward", group_norm_backward}};
-}
-
-const RegisterRules group_norm_table(group_norm_rules());
+const RegisterRules group_norm_table({
+    {"native_group_norm", group_norm},
+    {"native_group_norm_backward", group_norm_backward},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

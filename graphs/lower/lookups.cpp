@@ -66,18 +66,14 @@ Rule scatter(bool adds) {
   };
 }
 
-Rules lookup_rules() {
-  return {
-      {"embedding", embedding},
-      {"embedding_dense_backward", embedding_backward},
-      {"gather", gather},
-      {"scatter.src", scatter(false)},
-      {"scatter.value", scatter(false)},
-      {"scatter_add", scatter(true)},
-  };
-}
-
-const RegisterRules lookup_table(lookup_rules());
+const RegisterRules lookup_table({
+    {"embedding", embedding},
+    {"embedding_dense_backward", embedding_backward},
+    {"gather", gather},
+    {"scatter.src", scatter(false)},
+    {"scatter.value", scatter(false)},
+    {"scatter_add", scatter(true)},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

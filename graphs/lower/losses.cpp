@@ -107,9 +107,7 @@ void class_loss(Site& site) {
   const View losses = reduction == none ? site.result(0) : site.temporary(wide, labels.sizes);
   const auto counted = [&](Builder& b) { return counts(b.load(labels), ignored).to(wide); };
   if (reduction == none) {
-    Builder total(site.result(1));
-    total.store(site.result(1), total.constant(0, wide));
-    site.emit(total);
+    fill(site, site.result(1), 0);
   } else {
     sum_over(
         site, labels, {true}, [&](Builder& b) { return std::vector{counted(b)}; },
@@ -145,21 +143,17 @@ void class_loss_backward(Site& site) {
   site.emit(b);
 }
 
-Rules loss_rules() {
-  return {
-      {"mse_loss", squared_error},
-      {"mse_loss_backward", squared_error_backward},
-      {"huber_loss", huber(false)},
-      {"huber_loss_backward", huber_backward(false)},
-      {"smooth_l1_loss", huber(true)},
-      {"smooth_l1_loss_backward", huber_backward(true)},
-      {"binary_cross_entropy_with_logits", binary_cross_entropy},
-      {"nll_loss_forward", class_loss},
-      {"nll_loss_backward", class_loss_backward},
-  };
-}
-
-const RegisterRules loss_table(loss_rules());
+const RegisterRules loss_table({
+    {"mse_loss", squared_error},
+    {"mse_loss_backward", squared_error_backward},
+    {"huber_loss", huber(false)},
+    {"huber_loss_backward", huber_backward(false)},
+    {"smooth_l1_loss", huber(true)},
+    {"smooth_l1_loss_backward", huber_backward(true)},
+    {"binary_cross_entropy_with_logits", binary_cross_entropy},
+    {"nll_loss_forward", class_loss},
+    {"nll_loss_backward", class_loss_backward},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

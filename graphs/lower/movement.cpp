@@ -65,40 +65,36 @@ void pad(Site& site) {
   copy(site, inside, from);
 }
 
-Rules movement_rules() {
-  return {
-      {"zero", filled_with(0)},
-      {"zeros", filled_with(0)},
-      {"zeros_like", filled_with(0)},
-      {"new_zeros", filled_with(0)},
-      {"ones", filled_with(1)},
-      {"ones_like", filled_with(1)},
-      {"new_ones", filled_with(1)},
-      {"scalar_tensor", filled_from(0)},
-      {"fill.Scalar", filled_from(1)},
-      {"full", filled_from(1)},
-      {"full_like", filled_from(1)},
-      {"new_full", filled_from(2)},
-      {"_to_copy", copied_from(0)},
-      {"clone", copied_from(0)},
-      {"copy", copied_from(1)},
-      {"cat", joined(false)},
-      {"stack", joined(true)},
-      {"slice_backward",
-       [](Site& site) {
-         need(site.integer(5) == 1);
-         surround(site, site.tensor(0), site.integer(3));
-       }},
-      {"select_backward",
-       [](Site& site) {
-         const size_t along = dimension(site.integer(2), site.result().sizes.size());
-         surround(site, unsqueezed(site.tensor(0), along), site.integer(3));
-       }},
-      {"constant_pad_nd", pad},
-  };
-}
-
-const RegisterRules movement_table(movement_rules());
+const RegisterRules movement_table({
+    {"zero", filled_with(0)},
+    {"zeros", filled_with(0)},
+    {"zeros_like", filled_with(0)},
+    {"new_zeros", filled_with(0)},
+    {"ones", filled_with(1)},
+    {"ones_like", filled_with(1)},
+    {"new_ones", filled_with(1)},
+    {"scalar_tensor", filled_from(0)},
+    {"fill.Scalar", filled_from(1)},
+    {"full", filled_from(1)},
+    {"full_like", filled_from(1)},
+    {"new_full", filled_from(2)},
+    {"_to_copy", copied_from(0)},
+    {"clone", copied_from(0)},
+    {"copy", copied_from(1)},
+    {"cat", joined(false)},
+    {"stack", joined(true)},
+    {"slice_backward",
+     [](Site& site) {
+       need(site.integer(5) == 1);
+       surround(site, site.tensor(0), site.integer(3));
+     }},
+    {"select_backward",
+     [](Site& site) {
+       const size_t along = dimension(site.integer(2), site.result().sizes.size());
+       surround(site, unsqueezed(site.tensor(0), along), site.integer(3));
+     }},
+    {"constant_pad_nd", pad},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

@@ -194,10 +194,7 @@ void batch_norm(Site& site) {
   b.store(site.result(0), add_product(channels.argument(b, bias, 0), b.load(input) - b.load(centre),
                                       b.load(factor)));
   site.emit(b);
-  if (!site.returns(3)) return;
-  Builder reserve(site.result(3));  // only cuDNN's backward would read it
-  reserve.store(site.result(3), reserve.constant(0, DType::i64));
-  site.emit(reserve);
+  if (site.returns(3)) fill(site, site.result(3), 0);  // only cuDNN's backward would read it
 }
 
 Rule batch_norm_backward(bool of_cudnn) {
@@ -246,20 +243,16 @@ Rule batch_norm_backward(bool of_cudnn) {
   };
 }
 
-Rules norm_rules() {
-  return {
-      {"native_layer_norm", row_norm(true)},
-      {"native_layer_norm_backward", row_norm_backward(true)},
-      {"_fused_rms_norm", row_norm(false)},
-      {"_fused_rms_norm_backward", row_norm_backward(false)},
-      {"native_batch_norm", batch_norm},
-      {"cudnn_batch_norm", batch_norm},
-      {"native_batch_norm_backward", batch_norm_backward(false)},
-      {"cudnn_batch_norm_backward", batch_norm_backward(true)},
-  };
-}
-
-const RegisterRules norm_table(norm_rules());
+const RegisterRules norm_table({
+    {"native_layer_norm", row_norm(true)},
+    {"native_layer_norm_backward", row_norm_backward(true)},
+    {"_fused_rms_norm", row_norm(false)},
+    {"_fused_rms_norm_backward", row_norm_backward(false)},
+    {"native_batch_norm", batch_norm},
+    {"cudnn_batch_norm", batch_norm},
+    {"native_batch_norm_backward", batch_norm_backward(false)},
+    {"cudnn_batch_norm_backward", batch_norm_backward(true)},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

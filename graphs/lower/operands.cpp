@@ -1,6 +1,6 @@
-#include "stepgraph/graphs/lower/operands.h"
-
 #include <algorithm>
+
+#include "stepgraph/graphs/lower/formula.h"
 
 namespace stepgraph::lower {
 namespace {

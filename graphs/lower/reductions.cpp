@@ -156,28 +156,24 @@ Rule thin_matmul(bool biased) {
   };
 }
 
-Rules reduction_rules() {
-  return {
-      {"sum", summed(std::nullopt, false)},
-      {"sum.dim_IntList", summed(1, false)},
-      {"mean", summed(std::nullopt, true)},
-      {"mean.dim", summed(1, true)},
-      {"linalg_vector_norm", vector_norm},
-      {"var.correction", of_whole_rows(variance)},
-      {"std.correction", of_whole_rows(deviation)},
-      {"logsumexp", of_whole_rows(log_sum_exp)},
-      {"amax", of_whole_rows([](const Site&, Value x) { return row_max(x); })},
-      {"_safe_softmax", safe_softmax},
-      {"_softmax", along_a_dimension(1, softmax)},
-      {"_log_softmax", along_a_dimension(1, log_softmax)},
-      {"_softmax_backward_data", along_a_dimension(2, softmax_backward)},
-      {"_log_softmax_backward_data", along_a_dimension(2, log_softmax_backward)},
-      {"mm", thin_matmul(false)},
-      {"addmm", thin_matmul(true)},
-  };
-}
-
-const RegisterRules reduction_table(reduction_rules());
+const RegisterRules reduction_table({
+    {"sum", summed(std::nullopt, false)},
+    {"sum.dim_IntList", summed(1, false)},
+    {"mean", summed(std::nullopt, true)},
+    {"mean.dim", summed(1, true)},
+    {"linalg_vector_norm", vector_norm},
+    {"var.correction", of_whole_rows(variance)},
+    {"std.correction", of_whole_rows(deviation)},
+    {"logsumexp", of_whole_rows(log_sum_exp)},
+    {"amax", of_whole_rows([](const Site&, Value x) { return row_max(x); })},
+    {"_safe_softmax", safe_softmax},
+    {"_softmax", along_a_dimension(1, softmax)},
+    {"_log_softmax", along_a_dimension(1, log_softmax)},
+    {"_softmax_backward_data", along_a_dimension(2, softmax_backward)},
+    {"_log_softmax_backward_data", along_a_dimension(2, log_softmax_backward)},
+    {"mm", thin_matmul(false)},
+    {"addmm", thin_matmul(true)},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

@@ -89,19 +89,15 @@ Rule average_pool(bool backward) {
   };
 }
 
-Rules resampling_rules() {
-  return {
-      {"repeat", repeat},
-      {"upsample_nearest2d",
-       [](Site& site) { upsampled(site, site.result(), site.tensor(0), 2).spread(site, 1); }},
-      {"upsample_nearest2d_backward",
-       [](Site& site) { upsampled(site, site.tensor(0), site.result(), 3).sum(site, 1); }},
-      {"avg_pool2d", average_pool(false)},
-      {"avg_pool2d_backward", average_pool(true)},
-  };
-}
-
-const RegisterRules resampling_table(resampling_rules());
+const RegisterRules resampling_table({
+    {"repeat", repeat},
+    {"upsample_nearest2d",
+     [](Site& site) { upsampled(site, site.result(), site.tensor(0), 2).spread(site, 1); }},
+    {"upsample_nearest2d_backward",
+     [](Site& site) { upsampled(site, site.tensor(0), site.result(), 3).sum(site, 1); }},
+    {"avg_pool2d", average_pool(false)},
+    {"avg_pool2d_backward", average_pool(true)},
+});
 
 }  // namespace
 }  // namespace stepgraph::lower

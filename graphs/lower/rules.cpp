@@ -3,11 +3,24 @@
 #include <algorithm>
 #include <cmath>
 
+#include "stepgraph/support/mapped.h"
+
 namespace stepgraph::lower {
 
 Rules& registered_rules() {
   static Rules rules;
   return rules;
+}
+
+const Rule* rule_for(const Node& node) {
+  const Rules& rules = registered_rules();
+  constexpr std::string_view prefix = "aten::";
+  if (!node.op.starts_with(prefix) || node.effect != Effect::none || node.draw) return nullptr;
+  std::string name = node.op.substr(prefix.size());
+  const size_t end = std::min(name.find('.'), name.size());
+  if (name[end - 1] == '_') name.erase(end - 1, 1);
+  const auto found = rules.find(name);
+  return found == rules.end() ? nullptr : &found->second;
 }
 
 bool Site::given(size_t argument) const {
@@ -16,19 +29,11 @@ bool Site::given(size_t argument) const {
 }
 
 std::vector<View> Site::tensors(size_t argument) const {
-  std::vector<View> views;
-  for (const Argument& item : as<Argument::List>(node_.arguments[argument])) {
-    views.push_back(as<View>(item));
-  }
-  return views;
+  return mapped(as<Argument::List>(node_.arguments[argument]), &as<View>);
 }
 
 std::vector<int64_t> Site::integers(size_t argument) const {
-  std::vector<int64_t> numbers;
-  for (const Argument& item : as<Argument::List>(node_.arguments[argument])) {
-    numbers.push_back(as<int64_t>(item));
-  }
-  return numbers;
+  return mapped(as<Argument::List>(node_.arguments[argument]), &as<int64_t>);
 }
 
 double Site::number(size_t argument) const {
@@ -54,13 +59,6 @@ const View& Site::result(size_t index) const {
   if (index < node_.results.size() && node_.results[index]) return *node_.results[index];
   need(index == 0 && tensor(0).written);
   return tensor(0);
-}
-
-View Site::temporary(DType dtype, std::vector<int64_t> sizes) {
-  View view = contiguous_view(first_buffer_ + static_cast<int>(temporaries_.size()), dtype,
-                              std::move(sizes));
-  temporaries_.push_back({.bytes = view.bytes()});
-  return view;
 }
 
 void Site::emit(const Builder& builder) {

@@ -12,9 +12,9 @@ namespace stepgraph::lower {
 /// One call while a rule rewrites it. Asking for an argument as what it is not throws Declined.
 class Site {
  public:
-  /// Temporaries get numbers from `first_buffer` on.
-  Site(const Node& node, int first_buffer, bool on_cpu)
-      : node_(node), first_buffer_(first_buffer), on_cpu_(on_cpu) {}
+  /// Temporaries go into `program`.
+  Site(const Node& node, Program& program, bool on_cpu)
+      : node_(node), program_(program), on_cpu_(on_cpu) {}
 
   const Node& node() const { return node_; }
   /// Where ATen's kernels for the two devices differ, a rule follows the one that eager would run.
@@ -33,11 +33,12 @@ class Site {
   /// For a call in place, its first argument.
   const View& result(size_t index = 0) const;
 
-  View temporary(DType dtype, std::vector<int64_t> sizes);
+  View temporary(DType dtype, const std::vector<int64_t>& sizes) {
+    return program_.add_temporary(dtype, sizes);
+  }
   void emit(const Builder& builder);
 
-  const std::vector<loops::Loop>& emitted() const { return loops_; }
-  const std::vector<Buffer>& temporaries() const { return temporaries_; }
+  std::vector<loops::Loop>& emitted() { return loops_; }
 
  private:
   template <typename T>
@@ -47,10 +48,9 @@ class Site {
   }
 
   const Node& node_;
-  int first_buffer_;
+  Program& program_;
   bool on_cpu_;
   std::vector<loops::Loop> loops_;
-  std::vector<Buffer> temporaries_;
 };
 
 using Rule = std::function<void(Site&)>;
@@ -59,6 +59,9 @@ using Rules = std::map<std::string, Rule, std::less<>>;
 
 /// The files of this folder fill it as the library loads.
 Rules& registered_rules();
+
+/// Null unless a rule goes by this call's name. Rules take any strides.
+const Rule* rule_for(const Node& node);
 
 struct RegisterRules {
   explicit RegisterRules(Rules rules) { registered_rules().merge(rules); }

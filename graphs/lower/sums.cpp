@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "stepgraph/graphs/lower/rules.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph::lower {
 namespace {
@@ -49,10 +50,8 @@ void add_partials(Site& site, View tensor, const std::vector<bool>& marked, int6
   }
   tensor.sizes[order.back()] = count;
   Builder builder(tensor.sizes, order, count);
-  std::vector<Value> totals;
-  totals.reserve(partials.size());
-  for (const View& partial : partials) totals.push_back(row_sum(builder.load_in_order(partial)));
-  finish(builder, totals);
+  const auto total = [&](const View& partial) { return row_sum(builder.load_in_order(partial)); };
+  finish(builder, mapped(partials, total));
   site.emit(builder);
 }
 

@@ -91,8 +91,7 @@ Program settle(Rewriter rewriter, const std::vector<Choice>& choices, const Targ
     }
     times = target.time(calls, rewriter.buffers());
   }
-  std::vector<int> order(rewriter.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order = index_range(0, rewriter.size());
   auto time = times.cbegin();
   for (const Choice& choice : choices) {
     const Candidate* likeliest = choice.likely ? choice.candidates.data() : nullptr;
@@ -105,9 +104,7 @@ Program settle(Rewriter rewriter, const std::vector<Choice>& choices, const Targ
 
 bool can_join(const Rewriter& rewriter, const std::vector<int>& entries) {
   const auto [first, last] = std::ranges::minmax(entries);
-  std::vector<int> span(last - first + 1);
-  std::iota(span.begin(), span.end(), first);
-  return followers(rewriter, span, entries).has_value();
+  return followers(rewriter, index_range(first, last + 1), entries).has_value();
 }
 
 bool can_time(const Loop& loop) {

@@ -5,8 +5,8 @@
 
 #include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/matmuls/tiles.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph {
@@ -215,15 +215,13 @@ class Chainer {
   std::vector<Choice> choices_;
 };
 
-}  // namespace
-
-Program form_chains(Program program, const Target& target) {
-  if (!loops::mentions(program, Op::factor)) return program;
-  return Chainer(std::move(program), target).run();
+// Joins matmuls and loops whose rows need only the same rows of each other.
+Program form_chains(Program program, const PassOptions& options) {
+  if (options.keep_scopes || !loops::mentions(program, Op::factor)) return program;
+  return Chainer(std::move(program), options.target).run();
 }
 
-const RegisterPass chains_pass("chains", [](Program p, const PassOptions& options) {
-  return options.keep_scopes ? p : form_chains(std::move(p), options.target);
-});
+const RegisterPass chains_pass("chains", form_chains);
 
+}  // namespace
 }  // namespace stepgraph

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <map>
 
-#include "stepgraph/graphs/fusion/merge.h"
 #include "stepgraph/graphs/fusion/update_parts.h"
 #include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/matmuls/tiles.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -128,10 +127,11 @@ std::set<int> candidates(const Program& program) {
   return found;
 }
 
-}  // namespace
-
-Program fold_updates(Program program, const Target& target) {
-  if (fusion::has_collectives(program) || !loops::mentions(program, Op::factor)) return program;
+// Lets the loops that make an update's gradients do that update.
+Program fold_updates(Program program, const PassOptions& options) {
+  if (options.keep_scopes || fusion::has_collectives(program) ||
+      !loops::mentions(program, Op::factor))
+    return program;
   for (std::set<int> updates = candidates(program); !updates.empty();) {
     std::vector<Part> parts;
     Rewriter rewriter = with_loops_for(program, updates, parts);
@@ -143,13 +143,12 @@ Program fold_updates(Program program, const Target& target) {
       if (choice.candidates.empty() || !makers.insert(choice.entries[0]).second)
         updates.erase(part.update);
     }
-    if (updates.size() == count) return settle(std::move(rewriter), choices, target);
+    if (updates.size() == count) return settle(std::move(rewriter), choices, options.target);
   }
   return program;
 }
 
-const RegisterPass fold_updates_pass("fold-updates", [](Program p, const PassOptions& options) {
-  return options.keep_scopes ? p : fold_updates(std::move(p), options.target);
-});
+const RegisterPass fold_updates_pass("fold-updates", fold_updates);
 
+}  // namespace
 }  // namespace stepgraph

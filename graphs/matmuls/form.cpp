@@ -1,10 +1,9 @@
 #include <algorithm>
 
-#include "stepgraph/graphs/fusion/merge.h"
 #include "stepgraph/graphs/lower/builder.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/matmuls/tiles.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/support/environment.h"
 
@@ -55,77 +54,56 @@ Loop as_loop(const Rewriter& rewriter, int entry) {
   return loop;
 }
 
-class Former {
- public:
-  Former(Program program, const Target& target, bool keep_scopes)
-      : rewriter_(std::move(program)),
-        target_(target),
-        keep_scopes_(keep_scopes),
-        taken_(rewriter_.size()) {}
-
-  Program run() && {
-    for (int entry = 0; entry < rewriter_.size(); ++entry) {
-      if (is_candidate(rewriter_[entry].node, target_)) propose(entry);
-    }
-    return settle(std::move(rewriter_), choices_, target_);
+void add_candidates(const Rewriter& rewriter, Choice& choice, const std::vector<int>& entries,
+                    const std::vector<Tiled>& tiled) {
+  for (size_t i = 0; i < std::min(tiled.size(), most_tiles_timed); ++i) {
+    choice.candidates.push_back(make_candidate(rewriter, entries, {tiled[i].loop}));
   }
-
- private:
-  void propose(int entry) {
-    const Loop alone = as_loop(rewriter_, entry);
-    const std::vector<Tiled> plain = is_sound(alone) ? tilings(alone) : std::vector<Tiled>();
-    if (plain.empty()) return;
-    Choice choice{.entries = {entry}, .likely = plain[0].microseconds <= sure_microseconds};
-    add_epilogue(choice, alone);
-    add_candidates(choice, {entry}, plain);
-    choices_.push_back(std::move(choice));
-  }
-
-  void add_candidates(Choice& choice, const std::vector<int>& entries,
-                      const std::vector<Tiled>& tiled) const {
-    for (size_t i = 0; i < std::min(tiled.size(), most_tiles_timed); ++i) {
-      choice.candidates.push_back(make_candidate(rewriter_, entries, {tiled[i].loop}));
-    }
-  }
-
-  // The first loop that loads the result and can run with it.
-  void add_epilogue(Choice& choice, const Loop& alone) {
-    const int entry = choice.entries[0];
-    const View& out = alone.effects[0].view;
-    for (const int user : rewriter_.conflicts({out, true}, entry, entry + window)) {
-      const std::optional<Loop>& later = rewriter_[user].loop;
-      if (!later || taken_[user] || !can_time(*later) || !can_join(rewriter_, {entry, user}) ||
-          (keep_scopes_ && !fusion::same_scope(rewriter_[entry].node, rewriter_[user].node))) {
-        continue;
-      }
-      const std::optional<Loop> both = fusion::merged(rewriter_, entry, alone, user, *later);
-      if (!both || both->matmul() == nullptr) continue;
-      const std::vector<Tiled> tiled = tilings(*both);
-      if (tiled.empty()) continue;
-      taken_[user] = true;
-      choice.entries.push_back(user);
-      add_candidates(choice, choice.entries, tiled);
-      return;
-    }
-  }
-
-  Rewriter rewriter_;
-  const Target& target_;
-  bool keep_scopes_;
-  std::vector<bool> taken_;
-  std::vector<Choice> choices_;
-};
-
-}  // namespace
-
-Program form_matmuls(Program program, const Target& target, bool keep_scopes) {
-  const auto suits = [&](const Node& node) { return is_candidate(node, target); };
-  if (std::ranges::none_of(program.nodes, suits)) return program;
-  return Former(std::move(program), target, keep_scopes).run();
 }
 
-const RegisterPass products_pass("products", [](Program p, const PassOptions& options) {
-  return form_matmuls(std::move(p), options.target, options.keep_scopes);
-});
+// The first loop that loads the result and can run with it.
+void add_epilogue(const Rewriter& rewriter, Choice& choice, const Loop& alone,
+                  std::vector<bool>& taken, bool keep_scopes) {
+  const int entry = choice.entries[0];
+  const View& out = alone.effects[0].view;
+  for (const int user : rewriter.conflicts({out, true}, entry, entry + window)) {
+    const std::optional<Loop>& later = rewriter[user].loop;
+    if (!later || taken[user] || !can_time(*later) || !can_join(rewriter, {entry, user}) ||
+        (keep_scopes && !fusion::same_scope(rewriter[entry].node, rewriter[user].node))) {
+      continue;
+    }
+    const std::optional<Loop> both = fusion::merged(rewriter, entry, alone, user, *later);
+    if (!both || both->matmul() == nullptr) continue;
+    const std::vector<Tiled> tiled = tilings(*both);
+    if (tiled.empty()) continue;
+    taken[user] = true;
+    choice.entries.push_back(user);
+    add_candidates(rewriter, choice, choice.entries, tiled);
+    return;
+  }
+}
 
+// Makes a loop of each matmul that is faster so, with the loop that takes its result.
+Program form_matmuls(Program program, const PassOptions& options) {
+  const auto suits = [&](const Node& node) { return is_candidate(node, options.target); };
+  if (std::ranges::none_of(program.nodes, suits)) return program;
+  Rewriter rewriter(std::move(program));
+  std::vector<bool> taken(rewriter.size());
+  std::vector<Choice> choices;
+  for (int entry = 0; entry < rewriter.size(); ++entry) {
+    if (!suits(rewriter[entry].node)) continue;
+    const Loop alone = as_loop(rewriter, entry);
+    const std::vector<Tiled> plain = is_sound(alone) ? tilings(alone) : std::vector<Tiled>();
+    if (plain.empty()) continue;
+    Choice choice{.entries = {entry}, .likely = plain[0].microseconds <= sure_microseconds};
+    add_epilogue(rewriter, choice, alone, taken, options.keep_scopes);
+    add_candidates(rewriter, choice, {entry}, plain);
+    choices.push_back(std::move(choice));
+  }
+  return settle(std::move(rewriter), choices, options.target);
+}
+
+const RegisterPass products_pass("products", form_matmuls);
+
+}  // namespace
 }  // namespace stepgraph

@@ -4,8 +4,9 @@
 #include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/loops/tiling.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/matmuls.h"
 #include "stepgraph/graphs/matmuls/tiles.h"
+#include "stepgraph/graphs/passes/pass.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -40,9 +41,7 @@ std::optional<std::vector<Loop>> tiled(std::vector<Loop> loops, int warps, size_
 }
 
 Choice choice_of_group(const Rewriter& rewriter, const std::vector<int>& members) {
-  std::vector<Loop> loops;
-  loops.reserve(members.size());
-  for (const int entry : members) loops.push_back(*rewriter[entry].loop);
+  const std::vector<Loop> loops = mapped(members, [&](int entry) { return *rewriter[entry].loop; });
   Choice choice{members};
   if (members.size() < 2 || std::ranges::max(loops, {}, work_of).matmul() == nullptr) return choice;
   for (const auto& [warps, place] : {std::pair(8, 0), {8, 1}, {4, 0}, {16, 0}}) {
@@ -52,11 +51,10 @@ Choice choice_of_group(const Rewriter& rewriter, const std::vector<int>& members
   return choice;
 }
 
-}  // namespace
-
+// Launches matmuls that wait for the same call, and are needed by the same, together.
 // Loops with the same last predecessor and first successor lose nothing by running together.
-Program group_matmuls(Program program, const Target& target) {
-  if (!loops::mentions(program, Op::factor)) return program;
+Program group_matmuls(Program program, const PassOptions& options) {
+  if (options.keep_scopes || !loops::mentions(program, Op::factor)) return program;
   const std::vector<std::vector<int>> before = dependencies(program);
   const std::vector<double> ends = earliest_ends(program, before);
   std::vector<int> successors(before.size(), -1);
@@ -87,11 +85,10 @@ Program group_matmuls(Program program, const Target& target) {
         choices.push_back(std::move(choice));
     }
   }
-  return settle(std::move(rewriter), choices, target);
+  return settle(std::move(rewriter), choices, options.target);
 }
 
-const RegisterPass group_products_pass("group-products", [](Program p, const PassOptions& options) {
-  return options.keep_scopes ? p : group_matmuls(std::move(p), options.target);
-});
+const RegisterPass group_products_pass("group-products", group_matmuls);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,9 +1,8 @@
 // A value is a matrix that broadcasts to rows × columns.
-#include "stepgraph/graphs/ops/interpreter.h"
-
 #include <ATen/ATen.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 
 namespace stepgraph::loops {

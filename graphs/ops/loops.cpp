@@ -6,7 +6,6 @@
 
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/loops/kernel.h"
-#include "stepgraph/graphs/ops/interpreter.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 
 namespace stepgraph::loops {
@@ -26,22 +25,18 @@ std::vector<View> take_views(at::TensorList tensors, std::vector<at::Tensor>& op
   return views;
 }
 
-void launch(const BoundLoops& call) {
+void run_loops(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const BoundLoops call(*stack);
+  if (!call.operands.at(0).is_cuda()) {
+    for (const Loop& loop : call.loops) interpret(loop, call.operands);
+    return;
+  }
   const c10::DeviceGuard guard(call.operands[0].device());
   std::vector<void*> addresses = call.addresses();
   const LoopKernel kernel = generate(call.loops);
   void* parameter = static_cast<void*>(addresses.data());
   Kernel::load(kernel.source)
       .launch_with(kernel.grid, c10::cuda::getCurrentCUDAStream(), &parameter);
-}
-
-void run_loops(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
-  const BoundLoops call(*stack);
-  if (call.operands.at(0).is_cuda()) {
-    launch(call);
-    return;
-  }
-  for (const Loop& loop : call.loops) interpret(loop, call.operands);
 }
 
 }  // namespace

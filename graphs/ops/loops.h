@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -23,5 +24,9 @@ struct BoundLoops {
   std::vector<at::Tensor> operands;
   std::vector<Loop> loops;
 };
+
+/// Runs a loop as one ATen call for each instruction. A view's `buffer` is the place in `operands`
+/// of a tensor that starts at its first element.
+void interpret(const Loop& loop, std::span<const at::Tensor> operands);
 
 }  // namespace stepgraph::loops

@@ -67,15 +67,12 @@ at::Tensor workspace_for(const MatmulAlgorithm& algorithm, const Tensors& tensor
   return at::empty({algorithm.workspace_bytes}, tensors.out.options().dtype(at::kByte));
 }
 
-MatmulOperands operands_of(const Tensors& tensors, const at::Tensor& workspace) {
-  return {tensors.out.data_ptr(), tensors.left.const_data_ptr(), tensors.right.const_data_ptr(),
-          tensors.bias.defined() ? tensors.bias.const_data_ptr() : nullptr, workspace.data_ptr()};
-}
-
 void launch(const Tensors& tensors, const Choice& choice, const at::Tensor& workspace,
             cudaStream_t stream) {
-  Matmul(shape_of(tensors, choice.relu))
-      .launch(choice.algorithm, operands_of(tensors, workspace), stream);
+  const MatmulOperands operands{
+      tensors.out.data_ptr(), tensors.left.const_data_ptr(), tensors.right.const_data_ptr(),
+      tensors.bias.defined() ? tensors.bias.const_data_ptr() : nullptr, workspace.data_ptr()};
+  Matmul(shape_of(tensors, choice.relu)).launch(choice.algorithm, operands, stream);
 }
 
 void launch(const Tensors& tensors, const Choice& choice) {

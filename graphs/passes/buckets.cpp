@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -122,15 +122,14 @@ class Bucketer {
   int count_ = 0;
 };
 
-}  // namespace
-
-Program form_buckets(Program program, int64_t bucket_bytes) {
-  Bucketer(program, bucket_bytes).run();
+// Splits an all-reduce of many tensors into buckets of at most `bucket_bytes`, lays each bucket
+// out in one piece, and moves its reduction up to where its last tensor is ready.
+Program form_buckets(Program program, const PassOptions& options) {
+  Bucketer(program, options.bucket_bytes).run();
   return program;
 }
 
-const RegisterPass buckets_pass("buckets", [](Program p, const PassOptions& options) {
-  return form_buckets(std::move(p), options.bucket_bytes);
-});
+const RegisterPass buckets_pass("buckets", form_buckets);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <numeric>
+#include <ranges>
 #include <unordered_map>
 
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/text.h"
 
 namespace stepgraph {
@@ -16,9 +16,7 @@ std::vector<bool> unshareable_buffers(const Program& program) {
       if (view.written) unshareable[view.buffer] = true;
     });
   }
-  for (const auto& join : program.joins) {
-    for (const int buffer : join) unshareable[buffer] = true;
-  }
+  for (const int buffer : program.joins | std::views::join) unshareable[buffer] = true;
   return unshareable;
 }
 
@@ -34,13 +32,11 @@ std::string call_key(const Node& node, const std::vector<int>& versions) {
   return key;
 }
 
-}  // namespace
-
+// Removes calls that repeat an earlier one on unchanged values.
 Program merge_common_calls(Program program) {
   const std::vector<bool> unshareable = unshareable_buffers(program);
   std::vector<int> versions(program.buffers.size());
-  std::vector<int> stand_in(program.buffers.size());
-  std::iota(stand_in.begin(), stand_in.end(), 0);
+  std::vector<int> stand_in = index_range(0, std::ssize(program.buffers));
   std::unordered_map<std::string, size_t> first_call;
   std::vector<Node> kept;
 
@@ -74,4 +70,5 @@ Program merge_common_calls(Program program) {
 
 const RegisterPass common_calls_pass("common-calls", merge_common_calls);
 
+}  // namespace
 }  // namespace stepgraph

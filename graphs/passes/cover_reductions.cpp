@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <numeric>
 
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -39,14 +39,11 @@ void hurry(Program& program, int first, int last) {
     if (!needed[index]) continue;
     for (const int earlier : before[index]) needed[earlier] = true;
   }
-  std::vector<int> order(last + 1 - first);
-  std::iota(order.begin(), order.end(), first);
+  std::vector<int> order = index_range(first, last + 1);
   if (std::ranges::stable_partition(order, [&](int index) { return needed[index]; }).empty())
     return;
   program.nodes[last].fence = true;  // or side streams would run them early all the same
-  std::vector<Node> moved;
-  moved.reserve(order.size());
-  for (const int index : order) moved.push_back(std::move(program.nodes[index]));
+  std::vector<Node> moved = mapped(order, [&](int i) { return std::move(program.nodes[i]); });
   std::ranges::move(moved, program.nodes.begin() + first);
 }
 
@@ -65,18 +62,16 @@ void cover(Program& program, int reduction, int64_t bucket_bytes) {
   hurry(program, stays + 1, largest->ready);
 }
 
-}  // namespace
-
-Program cover_reductions(Program program, int64_t bucket_bytes) {
+// Where a gradient larger than a bucket is ready last, as an embedding's is, computes it first and
+// keeps other weights' gradients back, so that there is work to hide its reduction behind.
+Program cover_reductions(Program program, const PassOptions& options) {
   for (int index = 0; index < std::ssize(program.nodes); ++index) {
-    if (own_calls::reduces_many(program.nodes[index])) cover(program, index, bucket_bytes);
+    if (own_calls::reduces_many(program.nodes[index])) cover(program, index, options.bucket_bytes);
   }
   return program;
 }
 
-const RegisterPass cover_reductions_pass("cover-reductions", [](Program p,
-                                                                const PassOptions& options) {
-  return cover_reductions(std::move(p), options.bucket_bytes);
-});
+const RegisterPass cover_reductions_pass("cover-reductions", cover_reductions);
 
+}  // namespace
 }  // namespace stepgraph

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <ranges>
 
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 
 namespace stepgraph {
+namespace {
 
+// Removes calls whose results nothing uses.
 Program remove_dead_code(Program program) {
   std::vector<bool> needed(program.buffers.size());
   for (int id = 0; id < std::ssize(needed); ++id) needed[id] = !program.is_temporary(id);
@@ -28,4 +30,5 @@ Program remove_dead_code(Program program) {
 
 const RegisterPass dead_code_pass("dead-code", remove_dead_code);
 
+}  // namespace
 }  // namespace stepgraph

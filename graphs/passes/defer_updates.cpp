@@ -2,7 +2,7 @@
 #include <iterator>
 #include <set>
 
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -49,8 +49,8 @@ void merge_gates(std::vector<Node>& nodes) {
   nodes.erase(std::remove_if(std::next(first), nodes.end(), is_gate), nodes.end());
 }
 
-}  // namespace
-
+// Moves the updates behind the step's last collective, under one gate, unless a collective needs
+// what they write.
 Program defer_updates(Program program) {
   std::vector<Node>& nodes = program.nodes;
   const auto end =
@@ -72,4 +72,5 @@ Program defer_updates(Program program) {
 
 const RegisterPass defer_updates_pass("defer-updates", defer_updates);
 
+}  // namespace
 }  // namespace stepgraph

@@ -2,7 +2,7 @@
 #include <map>
 #include <set>
 
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -85,8 +85,7 @@ std::vector<size_t> takers(const Program& program, size_t index) {
   return updates;
 }
 
-}  // namespace
-
+// Hands the clipping factor to the update, where nothing else sees the clipped gradients.
 Program fold_clipping(Program program) {
   for (size_t index = program.nodes.size(); index-- > 0;) {
     if (program.nodes[index].op != Scale::op) continue;
@@ -103,4 +102,5 @@ Program fold_clipping(Program program) {
 
 const RegisterPass fold_clipping_pass("fold-clipping", fold_clipping);
 
+}  // namespace
 }  // namespace stepgraph

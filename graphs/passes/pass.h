@@ -1,6 +1,7 @@
 // A pass is a function from Program to Program that keeps what the step gives. Any of them may be
 // left out, so none may count on another having run. Each registers itself in its own file, and has
-// a line in graphs/pipeline/pipeline.cpp.
+// a line in graphs/pipeline/pipeline.cpp. docs/fusion.md and docs/matmuls.md say what the fusing
+// ones are for.
 #pragma once
 
 #include <functional>

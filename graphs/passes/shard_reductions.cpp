@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <map>
 #include <set>
 #include <tuple>
 
 #include "stepgraph/collectives/operations/shard.h"
-#include "stepgraph/graphs/passes/passes.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
@@ -129,8 +128,7 @@ class Reduced {
   }
 
   View append_norm(const Node& clip, Program& program) const {
-    const View norm{.buffer = static_cast<int>(program.buffers.size()), .dtype = DType::f64};
-    program.buffers.push_back({.bytes = norm.bytes()});
+    const View norm = program.add_temporary(DType::f64, {});
     View written = norm;
     written.written = true;
     const auto add = [&](Node node) {
@@ -138,7 +136,7 @@ class Reduced {
       node.scope = clip.scope;
       program.nodes.push_back(std::move(node));
     };
-    add({.op = "stepgraph::sum_squares",
+    add({.op = std::string(own_calls::sum_squares_op),
          .arguments = {{shards_of(list_at(clip, ClipFactor::gradients), place_.rank == 0)}},
          .results = {norm}});
     add({.op = std::string(AllReduce::op),
@@ -162,14 +160,15 @@ class Reduced {
   bool all_dense_ = true;
 };
 
-}  // namespace
-
-Program shard_reductions(Program program, const std::map<int64_t, RankInGroup>& sharded) {
+// Turns an all-reduce into a reduce-scatter where only a sharded update, and its clipping, see the
+// result.
+Program shard_reductions(Program program, const PassOptions& options) {
   for (size_t index = 0; index < program.nodes.size(); ++index) {
     const Node& node = program.nodes[index];
     if (node.op != AllReduce::op || *node.arguments[AllReduce::joined].get<bool>()) continue;
-    const auto place = sharded.find(*node.arguments[AllReduce::communicator].get<int64_t>());
-    if (place == sharded.end()) continue;
+    const auto place =
+        options.sharded.find(*node.arguments[AllReduce::communicator].get<int64_t>());
+    if (place == options.sharded.end()) continue;
     const Reduced reduced(node, place->second);
     if (!reduced.only_shards_matter(program, index + 1)) continue;
 
@@ -183,9 +182,7 @@ Program shard_reductions(Program program, const std::map<int64_t, RankInGroup>& 
   return program;
 }
 
-const RegisterPass shard_reductions_pass("shard-reductions",
-                                         [](Program p, const PassOptions& options) {
-                                           return shard_reductions(std::move(p), options.sharded);
-                                         });
+const RegisterPass shard_reductions_pass("shard-reductions", shard_reductions);
 
+}  // namespace
 }  // namespace stepgraph

@@ -12,6 +12,7 @@
 #include "stepgraph/graphs/program/verifier.h"
 #include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph {
@@ -60,9 +61,7 @@ std::vector<Pass> chosen_passes(const PassOptions& options) {
   std::ranges::for_each(first_passes, add);
   passes.insert(passes.end(), options.extra.begin(), options.extra.end());
   std::ranges::for_each(fusing_passes, add);
-  std::vector<std::string> names;
-  names.reserve(passes.size());
-  for (const Pass& pass : passes) names.push_back(pass.name);
+  const std::vector<std::string> names = mapped(passes, &Pass::name);
   for (const std::string& name : options.disabled) {
     if (std::ranges::find(names, name) == names.end()) {
       throw InputError(fmt::format("There is no pass \"{}\". {}", name, suggest(name, names)));
@@ -90,9 +89,7 @@ void dump(const Program& program, const std::string& stage, const Environment& e
 }  // namespace
 
 std::vector<std::string> pass_names(const PassOptions& options) {
-  std::vector<std::string> names;
-  for (Pass& pass : chosen_passes(options)) names.push_back(std::move(pass.name));
-  return names;
+  return mapped(chosen_passes(options), &Pass::name);
 }
 
 Program run_passes(Program program, const PassOptions& options) {

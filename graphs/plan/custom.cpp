@@ -6,14 +6,13 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/program/own_calls.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/text.h"
-#include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
 namespace {
-
-using Edges = std::vector<std::vector<int>>;
 
 // Finds the nodes inside a scope without a walk over the whole program.
 class ScopeIndex {
@@ -133,9 +132,7 @@ void apply_placements(const Program& program, const StreamOptions& options, Sche
   if (std::ssize(options.streams) > stream_limit) {
     throw InputError(fmt::format("A topology may name at most {} streams.", stream_limit));
   }
-  std::vector<std::string> names;
-  names.reserve(schedule.streams.size() + options.streams.size());
-  for (const NamedStream& stream : schedule.streams) names.push_back(stream.name);
+  std::vector<std::string> names = mapped(schedule.streams, &NamedStream::name);
   for (const NamedStream& stream : options.streams) {
     const auto known = std::ranges::find(names, stream.name);
     if (known != names.end()) {

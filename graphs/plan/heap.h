@@ -39,7 +39,6 @@ class Heap {
 
  private:
   using Address = std::pair<int, int64_t>;
-  using Ranges = std::map<Address, Block>;
 
   static bool adjacent(const Block& left, const Block& right);
   void merge_passed(const Progress& now);
@@ -48,7 +47,7 @@ class Heap {
   int64_t start_of_free_top(const Progress* now) const;
   Block carve(Address address, int64_t bytes);
 
-  Ranges free_;
+  std::map<Address, Block> free_;
   int new_segment_;
   int64_t top_ = 0;
   int64_t budget_;

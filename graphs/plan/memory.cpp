@@ -1,6 +1,5 @@
 #include "stepgraph/graphs/plan/memory.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "stepgraph/graphs/plan/heap.h"

@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/text.h"
-#include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
 namespace {
@@ -44,7 +44,8 @@ std::vector<BucketSummary> buckets_of(const Program& program) {
   std::vector<BucketSummary> buckets;
   for (int index = 0; index < std::ssize(program.nodes); ++index) {
     const Node& node = program.nodes[index];
-    if (node.effect != Effect::collective || !within_scope(node.scope, own_calls::bucket_scope)) continue;
+    if (node.effect != Effect::collective || !within_scope(node.scope, own_calls::bucket_scope))
+      continue;
     BucketSummary& bucket = buckets.emplace_back(BucketSummary{node.scope, index});
     for_each_view(node.arguments, [&](const View& view) {
       ++bucket.tensors;

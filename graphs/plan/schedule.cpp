@@ -8,11 +8,10 @@
 #include "stepgraph/graphs/plan/cost.h"
 #include "stepgraph/graphs/plan/custom.h"
 #include "stepgraph/graphs/plan/progress.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
-
-using Edges = std::vector<std::vector<int>>;
 
 constexpr int main_stream = 0;
 constexpr int comm_stream = 1;
@@ -29,10 +28,8 @@ class Spreader {
         costs_(std::move(measured)),
         tails_(schedule.streams.size(), -1),
         finish_(before.size()) {
-    if (costs_.size() != program.nodes.size()) {
-      costs_.resize(program.nodes.size());
-      std::ranges::transform(program.nodes, costs_.begin(), estimate_microseconds);
-    }
+    if (costs_.size() != program.nodes.size())
+      costs_ = mapped(program.nodes, estimate_microseconds);
     std::vector<double> urgent = costs_;
     for (size_t node = 0; node < urgent.size(); ++node) {
       if (is_background(program.nodes[node])) urgent[node] = 0;

@@ -9,6 +9,9 @@
 
 namespace stepgraph {
 
+/// For each node, some other nodes.
+using Edges = std::vector<std::vector<int>>;
+
 /// A candidate of the topology `measured`, and what a replay of it took on the slowest rank.
 struct TimedCandidate {
   std::string name;
@@ -32,8 +35,7 @@ struct Schedule {
 Schedule schedule_streams(Program& program, const StreamOptions& options);
 
 /// Marks the nodes on the longest path, given each node's cost and the earlier ones that it needs.
-std::vector<bool> critical_path(const std::vector<std::vector<int>>& before,
-                                const std::vector<double>& costs);
+std::vector<bool> critical_path(const Edges& before, const std::vector<double>& costs);
 
 /// One of the orders in which a GPU might run the schedule.
 std::vector<int> sample_order(const Schedule& schedule, uint64_t seed);

@@ -5,10 +5,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "stepgraph/support/mapped.h"
+
 namespace stepgraph {
 namespace {
-
-using Edges = std::vector<std::vector<int>>;
 
 Edges predecessors(const Schedule& schedule) {
   Edges before = schedule.waits;
@@ -73,9 +73,7 @@ Timeline make_timeline(const Plan& plan, std::span<const int64_t> readings, bool
   }
   if (in_turn) start_in_turn(calls);
 
-  std::vector<double> lengths;
-  lengths.reserve(calls.size());
-  for (const Timeline::Call& call : calls) lengths.push_back(call.time.length());
+  const auto lengths = mapped(calls, [](const Timeline::Call& call) { return call.time.length(); });
   const std::vector<bool> critical = critical_path(before, lengths);
   for (size_t index = 0; index < calls.size(); ++index) calls[index].critical = critical[index];
   timeline.exposed = exposed_intervals(calls);

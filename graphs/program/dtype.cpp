@@ -32,12 +32,6 @@ constexpr std::array<Row, 17> rows{{
     {DType::u64, "u64", 8},
 }};
 
-template <typename Key, typename Projection>
-std::optional<DType> find(const Key& key, Projection projection) {
-  const auto row = std::ranges::find(rows, key, projection);
-  return row == rows.end() ? std::nullopt : std::optional(row->dtype);
-}
-
 }  // namespace
 
 std::string_view name_of(DType dtype) {
@@ -49,11 +43,14 @@ int64_t size_of(DType dtype) {
 }
 
 std::optional<DType> dtype_named(std::string_view name) {
-  return find(name, &Row::name);
+  const auto* row = std::ranges::find(rows, name, &Row::name);
+  return row == rows.end() ? std::nullopt : std::optional(row->dtype);
 }
 
 std::optional<DType> dtype_numbered(int number) {
-  return find(number, [](const Row& row) { return static_cast<int>(row.dtype); });
+  const auto* row =
+      std::ranges::find(rows, number, [](const Row& one) { return static_cast<int>(one.dtype); });
+  return row == rows.end() ? std::nullopt : std::optional(row->dtype);
 }
 
 }  // namespace stepgraph

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "stepgraph/graphs/program/loop.h"
 #include "stepgraph/graphs/program/text.h"
@@ -178,6 +179,69 @@ class Parser {
     return std::visit([](auto value) { return Argument{value}; }, any_number());
   }
 
+  loops::Instruction instruction(size_t earlier_values) {
+    if (take("v")) {
+      number<int>();  // for the reader, since values are numbered in order
+      expect("=");
+    }
+    const std::string_view name = word();
+    const std::optional<loops::Op> op = loops::op_named(name.substr(0, name.find('.')));
+    const std::optional<DType> type = dtype_named(name.substr(name.find('.') + 1));
+    if (!op || !type) fail("a loop's instruction and its type before this");
+    loops::Instruction made{*op, *type};
+    if (op == loops::Op::constant) {
+      expect("(");
+      made.number = number<double>();
+      expect(")");
+    } else if (take("(")) {
+      made.arguments = list_until(")", [&] {
+        expect("v");
+        const auto value = number<int>();
+        if (static_cast<size_t>(value) >= earlier_values) fail("an earlier value before this");
+        return value;
+      });
+    }
+    return made;
+  }
+
+  loops::Tile tile() {
+    const std::vector<int> sizes = list_until(")", [&] { return number<int>(); });
+    if (sizes.size() != 4 || std::ranges::min(sizes) <= 0) fail("four positive sizes before this");
+    return {sizes[0], sizes[1], sizes[2], sizes[3]};
+  }
+
+  loops::Loop loop() {
+    const std::string_view start = rest_;
+    loops::Loop made{.elements = number<int64_t>()};
+    if (take("x")) made.columns = number<int64_t>();
+    if (made.elements < 0 || made.columns < 0 ||
+        (made.columns > 0 && __builtin_mul_overflow(made.elements, made.columns, &made.elements))) {
+      rest_ = start;
+      fail("a count of elements, but a loop's code is malformed");
+    }
+    while (!at_end() && !take(";")) {
+      if (take("follows")) {
+        made.follows = true;
+      } else if (take("early")) {
+        made.early = true;
+      } else if (take("tile(")) {
+        made.tile = tile();
+      } else {
+        loops::Instruction next = instruction(made.values.size());
+        (is_effect(next.op) ? made.effects : made.values).push_back(std::move(next));
+      }
+    }
+    return made;
+  }
+
+  LoopBody loop_body(std::string_view code) {
+    const std::string_view rest_of_line = std::exchange(rest_, code);
+    std::vector<loops::Loop> all;
+    while (!at_end()) all.push_back(loop());
+    rest_ = rest_of_line;
+    return std::make_shared<const std::vector<loops::Loop>>(std::move(all));
+  }
+
   void attribute(Node& node) {
     const std::string_view name = word();
     const auto named = [&](const auto& entry) { return entry.first == name; };
@@ -222,7 +286,7 @@ class Parser {
       const auto* code =
           node.arguments.empty() ? nullptr : node.arguments.back().get<std::string>();
       if (code == nullptr) fail("the loops' code as the last argument before this");
-      node.arguments.back().value = loops::parse_body(*code);
+      node.arguments.back().value = loop_body(*code);
     }
     while (!at_end()) attribute(node);
     program_.nodes.push_back(std::move(node));

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
+
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -17,9 +20,7 @@ void visit_views(Arguments& arguments, const Visit& visit) {
 }  // namespace
 
 int64_t View::numel() const {
-  int64_t count = 1;
-  for (const int64_t size : sizes) count *= size;
-  return count;
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
 }
 
 int64_t View::extent() const {
@@ -60,6 +61,18 @@ void Node::take_in(const Node& other) {
   }
 }
 
+View Program::add_temporary(DType dtype, const std::vector<int64_t>& sizes) {
+  View view{static_cast<int>(buffers.size()), dtype, sizes, contiguous_strides(sizes)};
+  buffers.push_back({.bytes = view.bytes()});
+  return view;
+}
+
+std::vector<int> index_range(int64_t first, int64_t end) {
+  std::vector<int> numbers(end - first);
+  std::iota(numbers.begin(), numbers.end(), static_cast<int>(first));
+  return numbers;
+}
+
 void for_each_view(const std::vector<Argument>& arguments,
                    const std::function<void(const View&)>& visit) {
   visit_views(arguments, visit);
@@ -75,10 +88,7 @@ std::vector<Access> accesses(const Node& node) {
   for (const auto& result : node.results) {
     if (result) writes[result->buffer] = true;
   }
-  std::vector<Access> list;
-  list.reserve(writes.size());
-  for (const auto& [buffer, written] : writes) list.push_back({buffer, written});
-  return list;
+  return mapped(writes, [](const auto& entry) { return Access{entry.first, entry.second}; });
 }
 
 std::vector<std::vector<int>> dependencies(const Program& program) {

@@ -155,7 +155,12 @@ struct Program {
   std::vector<int64_t> draws;
 
   bool is_temporary(int buffer) const { return buffers[buffer].role == Buffer::Role::temporary; }
+  /// A contiguous view of all of a new buffer.
+  View add_temporary(DType dtype, const std::vector<int64_t>& sizes);
 };
+
+/// The numbers from `first` up to `end`, which is left out.
+std::vector<int> index_range(int64_t first, int64_t end);
 
 /// Visits the views in a call's arguments, lists included.
 void for_each_view(const std::vector<Argument>& arguments,

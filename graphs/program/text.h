@@ -21,7 +21,6 @@ Program parse_program(std::string_view text);
 namespace loops {
 /// Without its views.
 std::string to_text(const Loop& loop);
-LoopBody parse_body(std::string_view text);
 }  // namespace loops
 
 /// The words that follow a call in the text form.

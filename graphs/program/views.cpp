@@ -1,7 +1,6 @@
 #include "stepgraph/graphs/program/views.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace stepgraph {
 namespace {
@@ -75,8 +74,7 @@ std::optional<View> expanded(const View& view, const std::vector<int64_t>& sizes
 }
 
 std::vector<int> memory_order(const View& view) {
-  std::vector<int> order(view.sizes.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order = index_range(0, std::ssize(view.sizes));
   // Dimensions that do not move through memory keep their places.
   std::vector<int> places = order;
   std::erase_if(places, [&](int i) { return view.sizes[i] == 1 || view.strides[i] == 0; });

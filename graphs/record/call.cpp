@@ -1,7 +1,6 @@
 #include "stepgraph/graphs/record/call.h"
 
 #include <algorithm>
-#include <initializer_list>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 

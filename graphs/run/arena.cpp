@@ -3,15 +3,13 @@
 #include <ATen/ops/empty.h>
 
 #include "stepgraph/graphs/run/runner.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 
 Segments Arena::segments() const {
-  Segments segments;
-  for (const Region region : {value_region, workspace_region}) {
-    for (const at::Tensor& block : blocks_[region]) segments[region].push_back(block.numel());
-  }
-  return segments;
+  const auto bytes = [](const at::Tensor& block) { return block.numel(); };
+  return {mapped(blocks_[value_region], bytes), mapped(blocks_[workspace_region], bytes)};
 }
 
 void Arena::grow(const MemoryPlan& plan) {

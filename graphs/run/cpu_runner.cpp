@@ -1,6 +1,5 @@
 #include <chrono>
 #include <cstring>
-#include <numeric>
 
 #include <fmt/format.h>
 
@@ -25,9 +24,7 @@ class CpuRunner final : public Runner {
         calls_(plan.program, buffer_addresses(plan, bindings_, arena_), bindings_.device,
                bindings_.generators),
         order_seed_(order_seed),
-        order_(plan.program.nodes.size()) {
-    std::iota(order_.begin(), order_.end(), 0);
-  }
+        order_(index_range(0, std::ssize(plan.program.nodes))) {}
 
   void run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs) override {
     if (order_seed_) {

@@ -38,13 +38,11 @@ class PlanCapture {
               const Calls& calls, const SlotRing& ring)
       : plan_(plan),
         survey_(survey),
-        device_(bindings.device),
-        clock_(bindings.clock),
+        bindings_(bindings),
         arena_(arena),
         calls_(calls),
         ring_(ring),
         store_waits_(last_writers(plan.program, bindings)),
-        generators_(bindings.generators),
         ends_(plan.program.nodes.size()) {
     for (const NamedStream& stream : plan.schedule.streams) {
       streams_.push_back(make_stream(stream.priority));
@@ -58,7 +56,7 @@ class PlanCapture {
 
   CudaGraph capture(GraphPool& pool) {
     cudaStream_t main = streams_[0].get();
-    StreamCapture capture(main, pool, generators_, ring_.random_words());
+    StreamCapture capture(main, pool, bindings_.generators, ring_.random_words());
     try {
       ring_.launch_loads(main);
       for (int reading = 0; reading < first_readings; ++reading) read_clock(reading, main);
@@ -77,9 +75,9 @@ class PlanCapture {
 
  private:
   void read_clock(int reading, cudaStream_t stream) const {
-    if (!clock_.defined()) return;
+    if (!bindings_.clock.defined()) return;
     Kernel::load(marks_kernel("stamp"))
-        .launch({.threads = 1}, stream, clock_.data_ptr<int64_t>() + reading);
+        .launch({.threads = 1}, stream, bindings_.clock.data_ptr<int64_t>() + reading);
   }
 
   void need_events(const std::vector<int>& nodes) {
@@ -103,7 +101,7 @@ class PlanCapture {
     const Node& node = plan_.program.nodes[index];
     cudaStream_t stream = enter(plan_.schedule.stream_of[index], plan_.schedule.waits[index]);
     const c10::cuda::CUDAStreamGuard on_stream(
-        c10::cuda::getStreamFromExternal(stream, device_.index()));
+        c10::cuda::getStreamFromExternal(stream, bindings_.device.index()));
     if (node.draw) capture.set_offset(node.draw->generator, node.draw->offset);
 
     const auto lent = std::make_shared<char>();
@@ -127,7 +125,7 @@ class PlanCapture {
           survey_[node][next].bytes != static_cast<int64_t>(bytes)) {
         return torch.allocate(bytes);
       }
-      return lend(arena_.address(plan_.memory.allocations[node][next++]), lent, device_);
+      return lend(arena_.address(plan_.memory.allocations[node][next++]), lent, bindings_.device);
     });
     const std::vector<at::Tensor> results = calls_.call(node);
     next = survey_[node].size();
@@ -136,13 +134,11 @@ class PlanCapture {
 
   const Plan& plan_;
   const Survey& survey_;
-  c10::Device device_;
-  at::Tensor clock_;
+  const Bindings& bindings_;
   const Arena& arena_;
   const Calls& calls_;
   const SlotRing& ring_;
   std::vector<int> store_waits_;
-  std::vector<at::Generator> generators_;
   std::vector<CudaStream> streams_;
   std::vector<bool> entered_;
   std::vector<CudaEvent> ends_;

@@ -13,6 +13,7 @@
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/kernels/autotune_cache.h"
 #include "stepgraph/kernels/timing.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/torch_compat/capture.h"
 
 namespace stepgraph {
@@ -60,10 +61,7 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
       times[key] = HUGE_VAL;  // as for a lookup in a table that fits only once
     }
   }
-  std::vector<double> all;
-  all.reserve(keys.size());
-  for (const std::string& key : keys) all.push_back(times[key]);
-  return all;
+  return mapped(keys, [&](const std::string& key) { return times[key]; });
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -71,15 +72,12 @@ View aligned_view(const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> make_outputs(const Program& program, c10::Device device) {
-  std::vector<at::Tensor> outputs;
-  outputs.reserve(program.outputs.size());
-  for (const View& view : program.outputs) {
+  return mapped(program.outputs, [&](const View& view) {
     const at::ScalarType type = to_scalar_type(view.dtype);
-    outputs.emplace_back(device.is_cuda()
-                             ? at::detail::empty_cuda(view.sizes, type, device, std::nullopt)
-                             : at::detail::empty_cpu(view.sizes, type));
-  }
-  return outputs;
+    return at::Tensor(device.is_cuda()
+                          ? at::detail::empty_cuda(view.sizes, type, device, std::nullopt)
+                          : at::detail::empty_cpu(view.sizes, type));
+  });
 }
 
 at::Tensor bytes_on(const c10::Storage& storage) {

@@ -10,7 +10,7 @@ const std::string images = "outside %0 512\noutside %1 64\noutside %2 8\n";
 const std::string settings = "[1, 1], [0, 0], [1, 1], false, [0, 0], 1";
 
 TEST(SplitConvolutions, GivesTheBiasAndEachGradientACall) {
-  expect_calls(split_convolutions,
+  expect_calls(pass_named("split-convolutions"),
                parse_program(images + fmt::format(R"(
     %3:f32[2,2,4,4] = aten::convolution(%0:f32[2,4,4,4], %1:f32[2,4,1,1], %2:f32[2], {0})
     _, %4:f32[2,4,1,1], %5:f32[2] = aten::convolution_backward(%3:f32[2,2,4,4], %0:f32[2,4,4,4], %1:f32[2,4,1,1], [2], {0}, [false, true, true]))",
@@ -25,7 +25,7 @@ TEST(SplitConvolutions, GivesTheBiasAndEachGradientACall) {
 }
 
 Program before_loops(Program program) {
-  return put_channels_last(std::move(program), true);
+  return pass_named("channels-last")(std::move(program));
 }
 
 TEST(ChannelsLast, MovesTheTemporariesThatOnlyTolerantCallsSee) {
@@ -55,7 +55,8 @@ TEST(ChannelsLast, MovesAGroupNormOnlyIfItBecomesLoops) {
                   settings,
                   "aten::native_group_norm(%3:bf16[2,2,4,4], none, none, 2, 2, 16, 1, 0.1)"));
   EXPECT_THAT(to_text(before_loops(program)), testing::HasSubstr("%4:bf16[2,2,4,4]{32,1,8,2}"));
-  EXPECT_EQ(to_text(put_channels_last(program, false)), to_text(program));
+  EXPECT_EQ(to_text(pass_named("channels-last", {.disabled = {"loops"}})(program)),
+            to_text(program));
 }
 
 TEST(ChannelsLast, LeavesFloat32) {
@@ -65,7 +66,7 @@ TEST(ChannelsLast, LeavesFloat32) {
 }
 
 TEST(FormMatmuls, TakeInABiasAndAReluUnlessAnotherCallSeesTheSum) {
-  expect_calls(across_scopes(form_matmuls), parse_program(R"(
+  expect_calls(pass_named("matmuls"), parse_program(R"(
     outside %0 64
     %1:f32[4,4] = aten::addmm(%0:f32[4], %0:f32[4,4], %0:f32[4,4]{1,4}, 1, 1)
     %2:f32[4,4] = aten::relu(%1:f32[4,4])
@@ -79,7 +80,7 @@ TEST(FormMatmuls, TakeInABiasAndAReluUnlessAnotherCallSeesTheSum) {
 }
 
 TEST(FormMatmuls, LeaveWhatCublasCannotTakeAsItIs) {
-  expect_no_change(across_scopes(form_matmuls), parse_program(R"(
+  expect_no_change(pass_named("matmuls"), parse_program(R"(
     outside %0 256
     %1:f32[4,4] = aten::addmm(%0:f32[4], %0:f32[4,4], %0:f32[4,4], 2, 1)
     %2:f32[4,4] = aten::addmm(%0:f32[4,4], %0:f32[4,4], %0:f32[4,4], 1, 1)
@@ -89,7 +90,7 @@ TEST(FormMatmuls, LeaveWhatCublasCannotTakeAsItIs) {
 }
 
 TEST(PadMatmuls, PadsOnceForAMatrixAndItsTranspose) {
-  expect_calls(pad_matmuls, lowered(R"(
+  expect_calls(pass_named("pad-matmuls"), lowered(R"(
     outside %0 131072
     outside %1 131072
     %2:bf16[256,256] = aten::mm(%0:bf16[256,250], %0:bf16[250,256]{1,250})

@@ -6,8 +6,8 @@ namespace {
 
 using namespace test;
 
-const Rewrite fuse = across_scopes(fuse_loops);
-const Rewrite recompute = across_scopes(recompute_values);
+const Rewrite fuse = pass_named("fuse");
+const Rewrite recompute = pass_named("recompute");
 
 TEST(Loops, RoundAsAtenDoesAndLeaveOtherCalls) {
   expect_calls(lower_for_gpu, parse_program(R"(
@@ -38,7 +38,7 @@ TEST(Loops, AddAnEmbeddingsGradientInAnyOrderUnlessThatHasToRepeat) {
 }
 
 TEST(ElideCopies, LetsPartsBeWrittenWhereTheyAreJoined) {
-  expect_calls(elide_copies, lowered(R"(
+  expect_calls(pass_named("elide-copies"), lowered(R"(
     input %0 256
     %1:f32[4,4] = aten::mm(%0:f32[4,4], %0:f32[4,4])
     %2:f32[4,4] = aten::exp(%0:f32[4,4])
@@ -53,13 +53,13 @@ TEST(ElideCopies, LetsPartsBeWrittenWhereTheyAreJoined) {
 
 TEST(ElideCopies, KeepsACopyWhereEitherSideChangesLater) {
   for (const char* changed : {"%1", "%2"}) {
-    expect_no_change(elide_copies, lowered(fmt::format(R"(
+    expect_no_change(pass_named("elide-copies"), lowered(fmt::format(R"(
       outside %0 16
       %1:f32[4] = aten::exp(%0:f32[4])
       %2:f32[4] = aten::clone(%1:f32[4], none)
       aten::neg_({}!:f32[4])
       aten::addcmul_(%0!:f32[4], %1:f32[4], %2:f32[4], 1))",
-                                                       changed)));
+                                                                     changed)));
   }
 }
 
@@ -135,7 +135,7 @@ TEST(Fuse, KeepsScopesApartOnRequestAndNamesWhatItMerged) {
     %1:f32[4] = aten::exp(%0:f32[4]) in "a"
     %2:f32[4] = aten::add.Tensor(%1:f32[4], %0:f32[4], 1) in "b"
     return %2:f32[4])");
-  expect_no_change([](Program p) { return fuse_loops(std::move(p), true); }, program);
+  expect_no_change(pass_named("fuse", {.keep_scopes = true}), program);
   const Node merged = parse_program(to_text(fuse(program))).nodes.at(0);
   EXPECT_EQ(merged.title(), "exp+add");
   EXPECT_EQ(merged.label(), "aten::exp with aten::add.Tensor in \"b\"");
@@ -148,17 +148,17 @@ TEST(InPlace, OverwritesAnInputThatNothingElseReads) {
     {}
     %2:f32[1000000] = aten::exp(%1:f32[1000000])
     %3:f32[] = aten::max(%2:f32[1000000]))";
-  expect_calls(write_in_place, lowered(fmt::format(fmt::runtime(text), "")), R"calls(
+  expect_calls(pass_named("in-place"), lowered(fmt::format(fmt::runtime(text), "")), R"calls(
     %1:f32[1000000] = aten::cumsum(%0:f32[1000000], 0, none)
     stepgraph::loops_([%1!:f32[1000000]], [%1:f32[1000000]], "1000000 v0=load.f32
         v1=exp.f32(v0) store.f32(v1)")
     %3:f32[] = aten::max(%1:f32[1000000]))calls");
-  expect_no_change(write_in_place,
+  expect_no_change(pass_named("in-place"),
                    lowered(fmt::format(fmt::runtime(text), "%4:f32[] = aten::min(%1:f32[9])")));
 }
 
 TEST(Batch, JoinsLoopsOfOneKindThatWaitForTheSame) {
-  expect_calls(across_scopes(batch_loops), lowered(R"(
+  expect_calls(pass_named("batch"), lowered(R"(
     outside %0 16
     outside %1 24
     %2:bf16[4] = aten::_to_copy(%0:f32[4])

@@ -7,8 +7,7 @@
 
 #include <fmt/ranges.h>
 
-#include "stepgraph/graphs/fusion/fusion.h"
-#include "stepgraph/graphs/lower/lower.h"
+#include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/program/verifier.h"
 #include "stepgraph/tests/support/testing.h"
@@ -44,17 +43,15 @@ inline void expect_no_change(const Rewrite& pass, const Program& before) {
   expect_calls(pass, before, calls_of(before));
 }
 
-inline Program lower_for_gpu(Program program) {
-  return lower_to_loops(std::move(program), {});
+inline Rewrite pass_named(const std::string& name, const PassOptions& options = {}) {
+  return [=](Program program) { return registered_passes().at(name)(std::move(program), options); };
 }
+
+inline const Rewrite lower_for_gpu = pass_named("loops");
 
 /// The text's program, as the passes after "loops" get it.
 inline Program lowered(const std::string& text) {
-  return lower_for_gpu(form_matmuls(parse_program(text), false));
-}
-
-inline Rewrite across_scopes(Program (*pass)(Program, bool)) {
-  return [=](Program program) { return pass(std::move(program), false); };
+  return lower_for_gpu(pass_named("matmuls")(parse_program(text)));
 }
 
 }  // namespace stepgraph::test

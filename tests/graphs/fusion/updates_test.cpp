@@ -6,6 +6,8 @@ namespace {
 
 using namespace test;
 
+const Rewrite keep_weight_casts = pass_named("weight-casts", {.exclusive_weights = true});
+
 const std::string mixed_step = R"(
     outside %0 16
     outside %1 88
@@ -17,12 +19,12 @@ const std::string mixed_step = R"(
 )";
 
 TEST(GradientCasts, GoWhereOnlyTheClippingAndTheUpdateSeeThem) {
-  expect_calls(fold_gradient_casts, lowered(mixed_step), R"calls(
+  expect_calls(pass_named("gradient-casts"), lowered(mixed_step), R"calls(
     stepgraph::loops_([%2!:bf16[4]], [%0:f32[4]], "4 v0=load.f32 store.bf16(v0)")
     %3:bf16[4] = aten::cumsum(%2:bf16[4], 0, none)
     %5:f32[], %6:f64[] = stepgraph::clip_factor([%3:bf16[4]], %1:f64[])
     stepgraph::update_([%0!:f32[4]], [%3:bf16[4]], [], %1:f64[1,11], %6:f64[], none, [], [], "sgd"))calls");
-  expect_no_change(fold_gradient_casts, lowered(mixed_step + "return %4:f32[4]"));
+  expect_no_change(pass_named("gradient-casts"), lowered(mixed_step + "return %4:f32[4]"));
 }
 
 TEST(WeightCasts, MoveIntoTheUpdateUnlessAnotherCallChangesTheWeightOrNeedsTheOldOne) {
@@ -52,7 +54,7 @@ Program two_layers(const std::string& factor, const std::string& more = "") {
 }
 
 TEST(EarlyUpdates, FollowTheLastUseOfEachWeight) {
-  expect_calls(update_early, two_layers("none"), R"calls(
+  expect_calls(pass_named("early-updates"), two_layers("none"), R"calls(
     %3:f32[1000000] = aten::flip(%0:f32[1000000], [0])
     %4:f32[1000000] = aten::flip(%1:f32[1000000], [0])
     %6:f64[2,11] = stepgraph::advance_(%2!:i64[2])
@@ -64,9 +66,9 @@ TEST(EarlyUpdates, FollowTheLastUseOfEachWeight) {
 }
 
 TEST(EarlyUpdates, WaitForClippingCollectivesAndAssertions) {
-  expect_no_change(update_early, two_layers("%2:f64[]"));
-  expect_no_change(update_early, two_layers("none", "collective"));
-  expect_no_change(update_early, two_layers("none", "effect"));
+  expect_no_change(pass_named("early-updates"), two_layers("%2:f64[]"));
+  expect_no_change(pass_named("early-updates"), two_layers("none", "collective"));
+  expect_no_change(pass_named("early-updates"), two_layers("none", "effect"));
 }
 
 // A table of 16 MB, some of whose rows get a gradient.
@@ -85,7 +87,7 @@ Program table_step(int lookups, const std::string& factor, const std::string& mo
 }
 
 TEST(TableUpdates, TakeTheRowsWithoutAGradientBeforeBackward) {
-  expect_calls(split_table_updates, table_step(25'000, "none"), R"calls(
+  expect_calls(pass_named("table-updates"), table_step(25'000, "none"), R"calls(
     stepgraph::loops_([%3!:f32[1000000]], [%0:i64[25000,40]{1,0}, %1:f32[100000,40]],
         "25000x40 v0=load.i64 v1=gather.f32(v0) store.f32(v1)")
     %6:f64[1,11] = stepgraph::advance_(%2!:i64[1], none)
@@ -104,9 +106,10 @@ TEST(TableUpdates, TakeTheRowsWithoutAGradientBeforeBackward) {
 }
 
 TEST(TableUpdates, StayWholeWhereMostRowsAreLookedUpOrTheGradientIsSeen) {
-  expect_no_change(split_table_updates, table_step(60'000, "none"));
-  expect_no_change(split_table_updates, table_step(100, "%2:f64[]"));
-  expect_no_change(split_table_updates, table_step(100, "none", "return %5:f32[100000,40]"));
+  expect_no_change(pass_named("table-updates"), table_step(60'000, "none"));
+  expect_no_change(pass_named("table-updates"), table_step(100, "%2:f64[]"));
+  expect_no_change(pass_named("table-updates"),
+                   table_step(100, "none", "return %5:f32[100000,40]"));
 }
 
 }  // namespace

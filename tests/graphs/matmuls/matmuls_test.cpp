@@ -1,5 +1,3 @@
-#include "stepgraph/graphs/matmuls/matmuls.h"
-
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/loops/kernel.h"
 #include "stepgraph/tests/graphs/fusion/rewrites.h"
@@ -11,26 +9,13 @@ namespace {
 using namespace test;
 using testing::ElementsAre;
 
-const Target one_block{.most_cluster = 1};
-
-Program with_matmuls(Program program) {
-  return form_matmuls(std::move(program), {}, false);
-}
-
-Program chained(Program program) {
-  return form_chains(std::move(program), one_block);
-}
-
-Program folded(Program program) {
-  return fold_updates(std::move(program), {});
-}
-
-Program grouped(Program program) {
-  return group_matmuls(std::move(program), {});
-}
+const Rewrite with_matmuls = pass_named("products");
+const Rewrite chained = pass_named("chains", {.target = {.most_cluster = 1}});
+const Rewrite folded = pass_named("fold-updates");
+const Rewrite grouped = pass_named("group-products");
 
 Program multiplied(const std::string& text) {
-  return with_matmuls(fuse_loops(lowered(text), false));
+  return with_matmuls(pass_named("fuse")(lowered(text)));
 }
 
 std::vector<std::string> titles_of(const Program& program) {
@@ -81,7 +66,8 @@ TEST(FormMatmuls, LeaveLargeOnesAndThoseThatTimingFindsSlower) {
       });
       return times;
     }};
-    return titles_of(form_matmuls(lowered(layer + "return %3:bf16[16,16]"), target, false));
+    return titles_of(
+        pass_named("products", {.target = target})(lowered(layer + "return %3:bf16[16,16]")));
   };
   EXPECT_THAT(timed(3), ElementsAre("mm+tanh"));
   EXPECT_THAT(timed(5), ElementsAre("mm", "tanh"));
@@ -124,7 +110,7 @@ TEST(Chains, TakeALoopBeforeAMatmulAsItsPrologueOnAnyClusterThatTheGpuHas) {
     %3:bf16[32,256] = aten::mm(%2:bf16[32,256], %1:bf16[256,256])
     return %3:bf16[32,256])");
   for (const int most : {1, 8}) {
-    const Program program = form_chains(apart, dice(0, most));
+    const Program program = pass_named("chains", {.target = dice(0, most)})(apart);
     ASSERT_THAT(titles_of(program), ElementsAre("_to_copy+mm"));
     const Grid grid = generate(loops::loops_of(program.nodes[0])).grid;
     EXPECT_EQ(grid.cluster > 1, most > 1);

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/ops/interpreter.h"
+#include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/tests/graphs/fusion/rewrites.h"
 

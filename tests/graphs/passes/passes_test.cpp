@@ -3,12 +3,13 @@
 #include "stepgraph/graphs/pipeline/pipeline.h"
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/tests/graphs/fusion/rewrites.h"
 #include "stepgraph/tests/support/testing.h"
-#include "stepgraph/graphs/passes/passes.h"
 
 namespace stepgraph {
 namespace {
 
+using test::pass_named;
 using test::throws;
 
 void expect_rewrite(const std::function<Program(Program)>& pass, const std::string& before,
@@ -21,7 +22,7 @@ void expect_unchanged(const std::function<Program(Program)>& pass, const std::st
 }
 
 TEST(DeadCode, KeepsWhatReachesOutputsOutsideTensorsAndEffects) {
-  expect_rewrite(remove_dead_code, R"(
+  expect_rewrite(pass_named("dead-code"), R"(
     outside %0 8
     draws [8]
     %1:f32[2] = aten::neg(%0:f32[2])
@@ -45,7 +46,7 @@ TEST(DeadCode, KeepsWhatReachesOutputsOutsideTensorsAndEffects) {
 }
 
 TEST(CommonCalls, MergesChainsOfRepeats) {
-  expect_rewrite(merge_common_calls, R"(
+  expect_rewrite(pass_named("common-calls"), R"(
     input %0 8
     %1:f32[2] = aten::neg(%0:f32[2]) in "a"
     %2:f32[2] = aten::neg(%0:f32[2]) in "b"
@@ -60,7 +61,7 @@ TEST(CommonCalls, MergesChainsOfRepeats) {
 }
 
 TEST(CommonCalls, LeavesCallsThatOnlyLookAlike) {
-  expect_unchanged(merge_common_calls, R"(
+  expect_unchanged(pass_named("common-calls"), R"(
     outside %0 8
     draws [8]
     %1:f32[2] = aten::neg(%0:f32[2])
@@ -89,19 +90,19 @@ constexpr const char* clipped_update = R"(
 
 TEST(FoldClipping, HandsTheFactorToTheUpdate) {
   expect_rewrite(
-      fold_clipping, std::string(until_clipping) + clipped_update,
+      pass_named("fold-clipping"), std::string(until_clipping) + clipped_update,
       std::string(until_clipping) +
           "stepgraph::update_([%0!:f32[2]], [%2:f32[2]], [], %1:f64[1,10], %3:f64[], none)");
 }
 
 TEST(FoldClipping, LeavesGradientsThatSomethingElseSees) {
   const std::string step = std::string(until_clipping) + clipped_update;
-  expect_unchanged(fold_clipping, step + "return %2:f32[2]");
-  expect_unchanged(fold_clipping, step + "%4:f32[2] = aten::exp(%2:f32[2])");
+  expect_unchanged(pass_named("fold-clipping"), step + "return %2:f32[2]");
+  expect_unchanged(pass_named("fold-clipping"), step + "%4:f32[2] = aten::exp(%2:f32[2])");
 }
 
 TEST(Buckets, ReduceEachGroupAsSoonAsItIsReady) {
-  expect_rewrite([](Program program) { return form_buckets(std::move(program), 16); }, R"(
+  expect_rewrite(pass_named("buckets", {.bucket_bytes = 16}), R"(
     outside %0 8
     %1:f32[2] = aten::neg(%0:f32[2])
     %2:f32[2] = aten::exp(%0:f32[2])
@@ -124,13 +125,12 @@ TEST(Buckets, ReduceEachGroupAsSoonAsItIsReady) {
 }
 
 TEST(Buckets, NeverOvertakeAnotherCollective) {
-  const Program program = form_buckets(parse_program(R"(
+  const Program program = pass_named("buckets", {.bucket_bytes = 1})(parse_program(R"(
     outside %0 8
     %1:f32[2] = aten::neg(%0:f32[2])
     %2:f32[2] = aten::exp(%0:f32[2])
     stepgraph::broadcast_([%0!:f32[2]], [], [2, 0, 0], 0, 0) collective
-    stepgraph::all_reduce_([%1!:f32[2], %2!:f32[2]], "sum", 0, false, false, none, 0) collective)"),
-                                       1);
+    stepgraph::all_reduce_([%1!:f32[2], %2!:f32[2]], "sum", 0, false, false, none, 0) collective)"));
   ASSERT_EQ(program.nodes.size(), 5);
   EXPECT_EQ(program.nodes[2].op, "stepgraph::broadcast_");
 }
@@ -145,7 +145,7 @@ TEST(Buckets, ShrinkTowardsTheEndAndWaitForTheirWeight) {
   text += "%16:f32[] = aten::ones([])\n";
   text += "stepgraph::all_reduce_([" + tensors +
           R"(], "sum", 0, false, false, %16:f32[], 0) collective)";
-  const Program program = form_buckets(parse_program(text), 12 << 20);
+  const Program program = pass_named("buckets", {.bucket_bytes = 12 << 20})(parse_program(text));
   EXPECT_EQ(program.nodes[16].results.at(0)->buffer, 16);
   std::vector<size_t> sizes;
   sizes.reserve(program.joins.size());
@@ -166,10 +166,10 @@ TEST(CoverReductions, KeepsWeightGradientsBackUntilALargeLastOneIsUnderWay) {
     %6:f32[8] = aten::repeat(%5:f32[4], [2]))";
   const std::string reduction = R"(
     stepgraph::all_reduce_([%6!:f32[8], %4!:f32[4], %3!:f32[4], %1!:f32[4]]) collective)";
-  expect_rewrite([](Program program) { return cover_reductions(std::move(program), 16); },
+  expect_rewrite(pass_named("cover-reductions", {.bucket_bytes = 16}),
                  start + kept_back + large + reduction,
                  start + large + " fence" + kept_back + reduction);
-  expect_unchanged([](Program program) { return cover_reductions(std::move(program), 32); },
+  expect_unchanged(pass_named("cover-reductions", {.bucket_bytes = 32}),
                    start + kept_back + large + reduction);
 }
 
@@ -188,9 +188,8 @@ constexpr const char* whole_reduction = R"(
     stepgraph::scale_([%2!:f32[1028], %3!:f32[2]], %5:f64[])
 )";
 
-Program shard_as_second_of_two(Program program) {
-  return shard_reductions(std::move(program), {{7, {1, 2}}});
-}
+const test::Rewrite shard_as_second_of_two =
+    pass_named("shard-reductions", {.sharded = {{7, {1, 2}}}});
 
 TEST(ShardReductions, ScatterTheSumAndAddUpTheNormOverTheRanks) {
   expect_rewrite(shard_as_second_of_two,
@@ -226,9 +225,11 @@ TEST(DeferUpdates, PutsAllUpdatesBehindTheLastCollectiveUnlessItNeedsThem) {
     return fmt::format("stepgraph::all_reduce_([%{}!:f32[2]]) collective\n", buffer);
   };
   const std::string gate = "stepgraph::gate_(%2!:i64[2], [0]) collective\n";
-  expect_rewrite(defer_updates, start + gate + update(0) + reduce(1) + gate + update(1),
+  expect_rewrite(pass_named("defer-updates"),
+                 start + gate + update(0) + reduce(1) + gate + update(1),
                  start + reduce(1) + gate + update(0) + update(1));
-  expect_unchanged(defer_updates, start + gate + update(0) + reduce(0) + gate + update(1));
+  expect_unchanged(pass_named("defer-updates"),
+                   start + gate + update(0) + reduce(0) + gate + update(1));
 }
 
 TEST(Passes, AreTurnedOffByNameAndVerified) {
