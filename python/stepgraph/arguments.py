@@ -31,6 +31,7 @@ def explain_difference(
     given: dict[str, Leaf | None], prepared: Iterable[dict[str, Leaf | None]]
 ) -> str:
     """Against the prepared leaves that differ in the fewest places."""
+    compiled = "and the step was compiled for"
 
     def shown(leaves: dict[str, Leaf | None], name: str) -> str:
         leaf = leaves.get(name)
@@ -38,12 +39,10 @@ def explain_difference(
 
     def differences(expected: dict[str, Leaf | None]) -> list[str]:
         if list(given) != list(expected):
-            start = f"The inputs are {', '.join(given) or 'none'}"
-            return [f"{start}, and the step was compiled for {', '.join(expected) or 'none'}"] * (
-                len(given) + 1
-            )
+            found, wanted = (", ".join(leaves) or "none" for leaves in (given, expected))
+            return [f"The inputs are {found}, {compiled} {wanted}"] * (len(given) + 1)
         return [
-            f"Input {name} is {shown(given, name)}, and the step was compiled for {shown(expected, name)}"
+            f"Input {name} is {shown(given, name)}, {compiled} {shown(expected, name)}"
             for name in given
             if given[name] != expected[name]
         ]
