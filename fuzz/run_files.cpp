@@ -38,7 +38,7 @@ void fuzz_metrics(std::string_view text, int64_t last_step) {
   report::History history;
   const size_t kept = report::read_metrics(text, last_step, history);
   require(kept == 0 || (kept <= text.size() && text[kept - 1] == '\n'), "whole lines are kept");
-  for (const auto& [name, series] : history.series()) {
+  for (const auto& [name, series] : history) {
     for (const report::Series::Point& point : series.points()) {
       require(point.step >= 0 && point.step <= last_step, "steps lie from 0 to the last");
       require(std::isfinite(point.mean), "values are finite");

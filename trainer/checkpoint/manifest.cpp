@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "stepgraph/trainer/stepfile/sizes.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 
 namespace stepgraph::checkpoint {

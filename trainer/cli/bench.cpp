@@ -1,5 +1,4 @@
-#include "stepgraph/trainer/job/bench.h"
-
+// `bench`, with and without --profile.
 #include <map>
 
 #include <fmt/format.h>
@@ -7,6 +6,7 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/trainer/cli/common/commands.h"
+#include "stepgraph/trainer/job/profile.h"
 
 namespace stepgraph::cli {
 namespace {
@@ -77,6 +77,26 @@ int bench_command(const Context& context) {
   for (const std::string& name : names) times[name] = bench(context, name, options, answer);
   if (context.request.simulate_link) report_overlap(context.console, times, answer);
   context.console.answer(answer);
+  return done;
+}
+
+int profile_command(const Context& context) {
+  const Profile result = profile(context.request.file, context.options);
+  context.console.print(fmt::format("{} on {}, on one stream. {}", context.request.file,
+                                    context.place(), to_text(result)));
+  Json calls = Json::array();
+  for (const ProfileRow& row : result.rows) {
+    calls.push_back({{"call", row.call},
+                     {"scope", row.scope},
+                     {"count", row.count},
+                     {"us", row.us},
+                     {"limit_us", row.limit_us},
+                     {"bytes", row.bytes},
+                     {"operations", row.operations}});
+  }
+  context.console.answer({{"device", context.device_name()},
+                          {"bytes_per_us", result.bytes_per_us},
+                          {"calls", std::move(calls)}});
   return done;
 }
 

@@ -17,24 +17,10 @@
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/cli/common/progress.h"
-#include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/verify.h"
 
 namespace stepgraph::cli {
 namespace {
-
-struct CheckedInput {
-  std::shared_ptr<Dataset> dataset;
-  ModelSummary model;
-  std::vector<std::string> notes;
-};
-
-CheckedInput checked_input(const StepFile& file, int ranks) {
-  auto [dataset, weights, notes] = checkpoint::start_of(file, load_dataset(file, ranks), ranks);
-  ModelSummary model = check_model(file, dataset->layout(), ranks);
-  check_fit(file, model, *dataset, ranks);
-  return {std::move(dataset), std::move(model), std::move(notes)};
-}
 
 bool is_quick_on_cpu(const StepFile& file, const CheckedInput& input) {
   constexpr int64_t most_layers = 1000;
@@ -135,13 +121,16 @@ JobOptions with_topology(JobOptions options, const std::string& name) {
   return options;
 }
 
-void check_input(const StepFile& file, int ranks) {
-  checked_input(file, ranks);
+CheckedInput check_input(const StepFile& file, int ranks) {
+  auto [dataset, weights, notes] = checkpoint::start_of(file, load_dataset(file, ranks), ranks);
+  ModelSummary model = check_model(file, dataset->layout(), ranks);
+  check_fit(file, model, *dataset, ranks);
+  return {std::move(dataset), std::move(model), std::move(notes)};
 }
 
 int validate_command(const Context& context) {
   const StepFile& file = context.file;
-  const CheckedInput input = checked_input(file, context.ranks);
+  const CheckedInput input = check_input(file, context.ranks);
   const auto& [dataset, model, of_weights] = input;
   std::vector<std::string> notes = check_orders(context, input);
   notes.insert(notes.begin(), of_weights.begin(), of_weights.end());

@@ -83,36 +83,4 @@ struct FeedOptions {
   DataSpec::Place keep_on = DataSpec::Place::automatic;
 };
 
-/// Hands out batches pass after pass, on the current stream. The ranks share out the rows that one
-/// rank would draw at `ranks` times the batch. It waits for the GPU only when it streams, and is
-/// then far ahead of it.
-class Feed {
- public:
-  Feed(std::shared_ptr<Dataset> dataset, const FeedOptions& options);
-  ~Feed();
-
-  Batch next();
-
-  /// A batch of each `total_rows` that `next` can give, the largest first. It draws nothing.
-  std::vector<Batch> examples() const;
-
-  int64_t batches_per_pass() const;
-  /// Whether the rows stay on the host, and travel a few batches at a time.
-  bool streams() const;
-
-  /// The rows, on all ranks together, of a step that starts with the next batch.
-  int64_t next_step_rows() const;
-  /// All that `next_step_rows` can be, the largest first.
-  std::vector<int64_t> step_sizes() const;
-
-  /// Where the next batch starts.
-  DataPosition position() const;
-  /// Goes on from there, or from the last place before it at which a step starts.
-  void seek(DataPosition position);
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
-};
-
 }  // namespace stepgraph

@@ -1,5 +1,6 @@
+#include "stepgraph/trainer/data/feed.h"
+
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include <ATen/ATen.h>
@@ -9,8 +10,6 @@
 
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
-#include "stepgraph/trainer/data/dataset.h"
-#include "stepgraph/trainer/data/streamer.h"
 
 namespace stepgraph {
 namespace {
@@ -48,178 +47,131 @@ bool stays_on_device(int64_t bytes, const FeedOptions& options) {
   return bytes <= (options.device.is_cuda() ? spare_bytes(options.device) / 4 : int64_t{1} << 30);
 }
 
+cudaStream_t stream_of(at::Device device) {
+  return device.is_cuda() ? c10::cuda::getCurrentCUDAStream(device.index()).stream() : nullptr;
+}
+
 }  // namespace
 
-struct Feed::State {
-  State(std::shared_ptr<Dataset> data, const FeedOptions& given)
-      : dataset(std::move(data)),
-        options(given),
-        order(make_order(*dataset, options)),
-        rows(dataset->rows(options.split)),
-        host(*dataset, options.split) {
-    if (order.repeats()) {
-      chunk.add(order.next(), options);
-      only_batch = gather(chunk)[0];
-      return;
-    }
-    streams = !stays_on_device(host.bytes(), options);
-    // On the CPU, joining scattered rows would copy a file that is only mapped.
-    if (!streams && (options.device.is_cuda() || dataset->selection(options.split).takes_all())) {
-      stored = dataset->stored(options.split, options.device);
-    }
-    const int64_t most =
-        options.split == Split::train ? max_chunk_batches : order.batches_per_pass();
-    const int64_t each = std::max(row_bytes(dataset->layout()), host.bytes_each_row());
-    chunk_batches = std::clamp<int64_t>(max_chunk_bytes / each / options.batch, 1,
-                                        std::min(most, max_chunk_batches));
-    start();
-  }
-
-  // A kernel's first launch loads it, which may wait for the GPU: get that over with here.
-  void start() {
-    if (streams) {
-      streamer.emplace(host, chunk_batches * options.batch, options.device,
-                       [this] { return draw(); });
-    }
-    take_chunk();
-  }
-
-  cudaStream_t current_stream() const {
-    if (!options.device.is_cuda()) return nullptr;
-    return c10::cuda::getCurrentCUDAStream(options.device.index()).stream();
-  }
-
-  Chunk draw() {
-    Chunk drawn;
-    drawn.starts.reserve(chunk_batches * options.batch);
-    for (int64_t i = 0; i < chunk_batches; ++i) drawn.add(order.next(), options);
-    return drawn;
-  }
-
-  std::vector<Batch> gather(const Chunk& wanted) const {
-    const int64_t count = std::ssize(wanted.starts);
-    if (stored.empty()) {
-      std::vector<at::Tensor> taken = host.make_room(count, {});
-      host.copy(wanted.starts, taken);
-      for (at::Tensor& column : taken) column = column.to(options.device);
-      return wanted.batches_of(dataset->convert(std::move(taken)));
-    }
-    // Torch keeps a pinned block from reuse until the copy that reads it has run.
-    const at::Tensor starts =
-        at::empty({count}, at::dtype(at::kLong).pinned_memory(stored[0].is_cuda()));
-    std::ranges::copy(wanted.starts, starts.data_ptr<int64_t>());
-    return wanted.batches_of(
-        dataset->gather(stored, starts.to(stored[0].device(), at::kLong, /*non_blocking=*/true)));
-  }
-
-  void take_chunk() {
-    if (streamer) {
-      auto [next, taken] = streamer->next();
-      chunk = std::move(next);
-      batches = chunk.batches_of(dataset->convert(std::move(taken)));
-    } else {
-      chunk = draw();
-      batches = gather(chunk);
-    }
-    handed_out = 0;
-    gathered_on = current_stream();
-  }
-
-  Batch next() {
-    if (only_batch) return *only_batch;
-    if (handed_out == batches.size()) take_chunk();
-    // What one stream gathered is neither ready for another nor kept from reuse while that reads
-    // it.
-    if (std::exchange(gathered_on, current_stream()) != current_stream()) batches = gather(chunk);
-    return std::move(batches[handed_out++]);
-  }
-
-  // Where all batches are alike, a step may run on into the next pass.
-  bool is_uniform() const { return order.repeats() || order.samples(); }
-  int64_t full_step() const {
-    return options.accumulate * (order.repeats() ? rows : options.batch * options.ranks);
-  }
-
-  std::shared_ptr<Dataset> dataset;
-  FeedOptions options;
-  RowOrder order;  // ahead of `position` by the chunks that are drawn
-  int64_t rows;
-  HostRows host;
-  bool streams = false;
-  std::vector<at::Tensor> stored;  // on the device, unless the rows are taken from `host`
-  std::optional<Batch> only_batch;
-  DataPosition position;
-
-  int64_t chunk_batches = 0;
-  Chunk chunk;
-  std::vector<Batch> batches;
-  size_t handed_out = 0;
-  cudaStream_t gathered_on = nullptr;
-  std::optional<Streamer> streamer;  // last, since its thread uses the rest
-};
-
 Feed::Feed(std::shared_ptr<Dataset> dataset, const FeedOptions& options)
-    : state_(std::make_unique<State>(std::move(dataset), options)) {}
+    : dataset_(std::move(dataset)),
+      options_(options),
+      order_(make_order(*dataset_, options)),
+      rows_(dataset_->rows(options.split)),
+      host_(*dataset_, options.split) {
+  if (order_.repeats()) {
+    chunk_.add(order_.next(), options);
+    only_batch_ = gather(chunk_)[0];
+    return;
+  }
+  streams_ = !stays_on_device(host_.bytes(), options);
+  // On the CPU, joining scattered rows would copy a file that is only mapped.
+  if (!streams_ && (options.device.is_cuda() || dataset_->selection(options.split).takes_all())) {
+    stored_ = dataset_->stored(options.split, options.device);
+  }
+  const int64_t most =
+      options.split == Split::train ? max_chunk_batches : order_.batches_per_pass();
+  const int64_t each = std::max(row_bytes(dataset_->layout()), host_.bytes_each_row());
+  chunk_batches_ = std::clamp<int64_t>(max_chunk_bytes / each / options.batch, 1,
+                                       std::min(most, max_chunk_batches));
+  start();
+}
 
-Feed::~Feed() = default;
+// A kernel's first launch loads it, which may wait for the GPU: get that over with here.
+void Feed::start() {
+  if (streams_) {
+    streamer_.emplace(host_, chunk_batches_ * options_.batch, options_.device,
+                      [this] { return draw(); });
+  }
+  take_chunk();
+}
+
+Chunk Feed::draw() {
+  Chunk drawn;
+  drawn.starts.reserve(chunk_batches_ * options_.batch);
+  for (int64_t i = 0; i < chunk_batches_; ++i) drawn.add(order_.next(), options_);
+  return drawn;
+}
+
+std::vector<Batch> Feed::gather(const Chunk& wanted) const {
+  const int64_t count = std::ssize(wanted.starts);
+  if (stored_.empty()) {
+    std::vector<at::Tensor> taken = host_.make_room(count, {});
+    host_.copy(wanted.starts, taken);
+    for (at::Tensor& column : taken) column = column.to(options_.device);
+    return wanted.batches_of(dataset_->convert(std::move(taken)));
+  }
+  // Torch keeps a pinned block from reuse until the copy that reads it has run.
+  const at::Tensor starts =
+      at::empty({count}, at::dtype(at::kLong).pinned_memory(stored_[0].is_cuda()));
+  std::ranges::copy(wanted.starts, starts.data_ptr<int64_t>());
+  return wanted.batches_of(
+      dataset_->gather(stored_, starts.to(stored_[0].device(), at::kLong, /*non_blocking=*/true)));
+}
+
+void Feed::take_chunk() {
+  if (streamer_) {
+    auto [next, taken] = streamer_->next();
+    chunk_ = std::move(next);
+    batches_ = chunk_.batches_of(dataset_->convert(std::move(taken)));
+  } else {
+    chunk_ = draw();
+    batches_ = gather(chunk_);
+  }
+  handed_out_ = 0;
+  gathered_on_ = stream_of(options_.device);
+}
 
 Batch Feed::next() {
-  Batch batch = state_->next();
-  DataPosition& position = state_->position;
-  position.row += batch.total_rows;
-  if (position.row >= state_->rows) position = {position.pass + 1, 0};
+  if (!only_batch_) {
+    if (handed_out_ == batches_.size()) take_chunk();
+    // What one stream gathered is neither ready for another nor kept from reuse while that reads
+    // it.
+    cudaStream_t stream = stream_of(options_.device);
+    if (std::exchange(gathered_on_, stream) != stream) batches_ = gather(chunk_);
+  }
+  Batch batch = only_batch_ ? *only_batch_ : std::move(batches_[handed_out_++]);
+  position_.row += batch.total_rows;
+  if (position_.row >= rows_) position_ = {position_.pass + 1, 0};
   return batch;
 }
 
+int64_t Feed::full_step() const {
+  return options_.accumulate * (order_.repeats() ? rows_ : options_.batch * options_.ranks);
+}
+
 std::vector<Batch> Feed::examples() const {
-  const State& state = *state_;
-  if (state.only_batch) return {*state.only_batch};
-  const RowStarts rows = state.dataset->starts(state.options.split);
+  if (only_batch_) return {*only_batch_};
+  const RowStarts rows = dataset_->starts(options_.split);
   std::vector<Batch> examples;
-  for (const int64_t size : state.order.batch_sizes()) {
+  for (const int64_t size : order_.batch_sizes()) {
     std::vector<int64_t> starts(size);
     for (int64_t i = 0; i < size; ++i) starts[i] = i % rows.rows * rows.stride;
     Chunk chunk;
-    chunk.add(starts, state.options);
-    examples.push_back(state.gather(chunk)[0]);
+    chunk.add(starts, options_);
+    examples.push_back(gather(chunk)[0]);
   }
   return examples;
 }
 
-int64_t Feed::batches_per_pass() const {
-  return state_->order.batches_per_pass();
-}
-
-bool Feed::streams() const {
-  return state_->streamer.has_value();
-}
-
 int64_t Feed::next_step_rows() const {
-  const State& state = *state_;
-  if (state.is_uniform()) return state.full_step();
-  return std::min(state.full_step(), state.rows - state.position.row);
+  if (is_uniform()) return full_step();
+  return std::min(full_step(), rows_ - position_.row);
 }
 
 std::vector<int64_t> Feed::step_sizes() const {
-  const State& state = *state_;
-  if (state.is_uniform()) return {state.full_step()};
-  return RowOrder({.rows = state.rows}, state.full_step(), false, 0).batch_sizes();
-}
-
-DataPosition Feed::position() const {
-  return state_->position;
+  if (is_uniform()) return {full_step()};
+  return RowOrder({.rows = rows_}, full_step(), false, 0).batch_sizes();
 }
 
 void Feed::seek(DataPosition position) {
-  State& state = *state_;
-  if (position.row >= state.rows) position = {position.pass + 1, 0};
-  position.row -=
-      position.row % (state.full_step() / (state.is_uniform() ? state.options.accumulate : 1));
-  state.position = position;
-  if (state.only_batch) return;
-  state.streamer.reset();
-  state.order.seek(position);
-  state.start();
+  if (position.row >= rows_) position = {position.pass + 1, 0};
+  position.row -= position.row % (full_step() / (is_uniform() ? options_.accumulate : 1));
+  position_ = position;
+  if (only_batch_) return;
+  streamer_.reset();
+  order_.seek(position);
+  start();
 }
 
 }  // namespace stepgraph

@@ -7,10 +7,23 @@
 #include <c10/core/thread_pool.h>
 
 #include "stepgraph/support/cuda.h"
-#include "stepgraph/trainer/data/chunk.h"
 #include "stepgraph/trainer/data/host_rows.h"
 
 namespace stepgraph {
+
+/// The rows of some batches on this rank, end to end. They are fetched together, which spreads the
+/// cost of the launches.
+struct Chunk {
+  std::vector<int64_t> starts;
+  std::vector<int64_t> sizes;  ///< with stand-ins
+  std::vector<Share> shares;
+
+  /// Takes this rank's share of a batch.
+  void add(std::span<const int64_t> batch, const FeedOptions& options);
+
+  /// `fields` hold the rows at `starts`.
+  std::vector<Batch> batches_of(const std::vector<at::Tensor>& fields) const;
+};
 
 /// Brings chunks from the host. While the steps use one, a copy stream uploads the next, threads
 /// fill a pinned buffer with the one after that, and another draws the rows of a fourth.

@@ -12,9 +12,8 @@
 #include "stepgraph/trainer/stepfile/syntax/encoding.h"
 
 namespace stepgraph {
-namespace {
 
-std::string read_bytes(const std::filesystem::path& path, const Location& named_at) {
+std::string read_text_file(const std::filesystem::path& path, const Location& named_at) {
   const auto refuse = [&](const std::string& why) {
     return InputError(named_at, fmt::format("cannot read {}: {}", path.string(), why));
   };
@@ -31,13 +30,7 @@ std::string read_bytes(const std::filesystem::path& path, const Location& named_
   if (!std::ifstream(path, std::ios::binary).read(bytes.data(), size)) {
     throw refuse(std::generic_category().message(errno) + ". Check its permissions.");
   }
-  return bytes;
-}
-
-}  // namespace
-
-std::string read_text_file(const std::filesystem::path& path, const Location& named_at) {
-  std::optional<std::string> text = plain_text(read_bytes(path, named_at), {path});
+  std::optional<std::string> text = plain_text(std::move(bytes), {path});
   if (!text) {
     throw InputError({path},
                      "the file is not text: it has zero bytes. Unpack an archive first, export a "

@@ -10,7 +10,7 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/support/checksum.h"
 #include "stepgraph/support/text.h"
-#include "stepgraph/trainer/stepfile/flatten.h"
+#include "stepgraph/trainer/stepfile/syntax/type.h"
 
 namespace stepgraph {
 namespace {

@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "stepgraph/executor/common/named_tensor.h"
-#include "stepgraph/trainer/checkpoint/manager.h"
-#include "stepgraph/trainer/checkpoint/settings.h"
+#include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph::checkpoint {

@@ -5,6 +5,7 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/support/mapped.h"
+#include "stepgraph/trainer/data/feed.h"
 #include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/precision.h"
 
@@ -69,10 +70,6 @@ std::optional<Evaluation> Job::evaluate() {
     evaluation.accuracy = means[1].item<double>() / each_row;
   }
   return evaluation;
-}
-
-int64_t Job::evaluation_captures() const {
-  return evaluator_ ? evaluator_->captures() : 0;
 }
 
 }  // namespace stepgraph

@@ -1,7 +1,6 @@
 // The members of Executor that are about step files.
 #include "stepgraph/collectives/common/busy.h"
 #include "stepgraph/trainer/job/checkpoint.h"
-#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph {
 

@@ -19,6 +19,7 @@
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
+#include "stepgraph/trainer/data/feed.h"
 #include "stepgraph/trainer/job/agreement.h"
 #include "stepgraph/trainer/job/precision.h"
 
@@ -42,6 +43,22 @@ c10::Device choose_device(const JobOptions& options) {
   const c10::Device usable = usable_device(device);
   if (!device.is_cuda() || device.has_index() || !Environment::read().rank) return usable;
   return {at::kCUDA, static_cast<c10::DeviceIndex>(gpu_of_this_rank())};
+}
+
+// The libtorch optimizer that a step file asks for, with one group for each of `groups`.
+std::unique_ptr<optim::Optimizer> make_optimizer(const OptimizerSpec& spec,
+                                                 const std::vector<ParameterGroup>& groups) {
+  std::vector<std::vector<at::Tensor>> tensors(groups.size());
+  std::vector<OptimizerKind::Group> made(groups.size());
+  for (size_t i = 0; i < groups.size(); ++i) {
+    tensors[i] = mapped(groups[i].parameters, &NamedTensor::tensor);
+    const GroupSettings& given = groups[i].settings;
+    made[i] = {&tensors[i], {{given.lr, given.weight_decay}}};
+    double* own = &made[i].settings.at[device::Settings::own];
+    for (const auto& setting : spec.kind->settings)
+      own = std::ranges::copy(given.own.at(setting.key), own).out;
+  }
+  return spec.kind->make(made);
 }
 
 }  // namespace
@@ -157,6 +174,10 @@ void Job::replace_data(std::shared_ptr<Dataset> dataset, const std::vector<size_
 
 void Job::gather_optimizer_state() const {
   if (sharding_) sharding_->gather_state();
+}
+
+bool Job::streams_data() const {
+  return training_feed_->streams();
 }
 
 int Job::rank() const {
@@ -319,7 +340,7 @@ at::Tensor Job::update() {
 
 CompileOptions Job::compile_options() const {
   CompileOptions options = compiling_;
-  options.streams = model_->streams();
+  options.streams = model_->summary().streams;
   if (optimizer_) options.optimizers = {optimizer_.get()};
   for (const NamedTensor& entry : model_->state_dict()) options.replicated.push_back(entry.tensor);
   options.passes.bucket_bytes = static_cast<int64_t>(file_.collectives.bucket_mb * (1 << 20));

@@ -13,11 +13,29 @@
 #include "stepgraph/executor/optim/data_parallel.h"
 #include "stepgraph/executor/optim/gradient_guard.h"
 #include "stepgraph/trainer/data/dataset.h"
-#include "stepgraph/trainer/job/options.h"
 #include "stepgraph/trainer/layers/model.h"
 #include "stepgraph/trainer/stepfile/step_file.h"
 
 namespace stepgraph {
+
+class Feed;
+
+/// For a step that comes from a step file.
+struct JobOptions {
+  /// Without it: this rank's GPU if there is one, else the CPU.
+  std::optional<c10::Device> device;
+  /// As `--set` takes them: `optimizer.lr=3e-4`.
+  std::vector<std::string> overrides;
+  /// Without it: the ranks that torchrun or `--ranks` started, if any.
+  std::shared_ptr<Communicator> communicator;
+  /// Passes to leave out, and more to run. The file sets the bucket size.
+  PassOptions passes;
+  /// The data of another job of this file, which then need not be read again.
+  std::shared_ptr<Dataset> dataset;
+  /// As in CompileOptions.
+  bool check = true;
+  bool exclusive_weights = false;
+};
 
 /// The held-out rows of all ranks, in evaluation mode.
 struct Evaluation {
@@ -31,10 +49,6 @@ std::shared_ptr<Dataset> load_dataset(const StepFile& file, int ranks);
 
 /// Throws InputError unless the model can take the data's labels, and every batch that a rank gets.
 void check_fit(const StepFile& file, const ModelSummary& model, const Dataset& dataset, int ranks);
-
-/// The libtorch optimizer that a step file asks for, with one group for each of `groups`.
-std::unique_ptr<torch::optim::Optimizer> make_optimizer(const OptimizerSpec& spec,
-                                                        const std::vector<ParameterGroup>& groups);
 
 /// The device that the options name, or else a GPU if there is one. Only then is the driver asked.
 c10::Device wanted_device(const JobOptions& options);
@@ -65,7 +79,7 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
   const std::vector<std::string>& notes() const { return notes_; }
   /// Options for another job of the same file, which shares this one's data and ranks.
   JobOptions beside(JobOptions options) const;
-  bool streams_data() const { return training_feed_->streams(); }
+  bool streams_data() const;
   Model& model() { return *model_; }
   /// Null without one. Its groups are Model::parameter_groups.
   torch::optim::Optimizer* optimizer() const { return optimizer_.get(); }
@@ -128,7 +142,7 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
   /// it together. Nothing without a loss or held-out rows.
   std::optional<Evaluation> evaluate();
   /// How many evaluation graphs there are.
-  int64_t evaluation_captures() const;
+  int64_t evaluation_captures() const { return evaluator_ ? evaluator_->captures() : 0; }
 
  private:
   struct Forward {

@@ -8,9 +8,8 @@
 
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/checkpoint/follow.h"
-#include "stepgraph/trainer/checkpoint/settings.h"
+#include "stepgraph/trainer/data/feed.h"
 #include "stepgraph/trainer/formats/tensor_file.h"
-#include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/precision.h"
 #include "stepgraph/trainer/stepfile/paths.h"
 

@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "stepgraph/trainer/checkpoint/manager.h"
-#include "stepgraph/trainer/job/options.h"
-#include "stepgraph/trainer/layers/model.h"
+#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph {
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "stepgraph/executor/common/distance.h"
-#include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/verify.h"
 
 namespace stepgraph::reference {

@@ -4,7 +4,6 @@
 
 #include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/support/text.h"
-#include "stepgraph/trainer/checkpoint/follow.h"
 #include "stepgraph/trainer/job/checkpoint.h"
 
 namespace stepgraph::checkpoint {

@@ -11,7 +11,6 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/support/error.h"
-#include "stepgraph/trainer/job/job.h"
 #include "stepgraph/trainer/job/reference.h"
 
 namespace stepgraph {
@@ -32,7 +31,7 @@ double rounding_error_of(Precision precision) {
 }
 
 double float32_gradient_bound(Job& job) {
-  if (job.model().has_kinks()) return kinked_gradient_bound;
+  if (job.model().summary().traits.kinks) return kinked_gradient_bound;
   // Buckets change the order of the additions, and each of those rounds.
   const bool rounded = job.communicator() && job.file().collectives.reduce_in_bf16;
   return rounded ? 2 * rounding_error_of(Precision::bf16) : gradient_bound;
@@ -50,7 +49,7 @@ class SideBySide {
   SideBySide(const std::filesystem::path& file, const JobOptions& options)
       : eager_(Job::load(file, options)), compiled_(Job::load(file, eager_->beside(options))) {
     if (eager_->file().precision != Precision::float32) exact_.emplace(*eager_);
-    dropout_settings_ = {eager_->model().has_dropout()};
+    dropout_settings_ = {eager_->model().summary().traits.dropout};
     if (exact_ && dropout_settings_[0]) dropout_settings_ = {false, true};
 
     const std::vector<Inputs> examples = compiled_->examples();

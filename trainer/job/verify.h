@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "stepgraph/executor/common/comparison.h"
-#include "stepgraph/trainer/job/options.h"
+#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph {
 

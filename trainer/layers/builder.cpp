@@ -11,7 +11,6 @@
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/stepfile/names.h"
-#include "stepgraph/trainer/stepfile/sizes.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 #include "stepgraph/trainer/stepfile/syntax/node.h"
 
@@ -61,8 +60,8 @@ Place place_inside(const Place& outer, const Site& site, int* next_index) {
 
 }  // namespace
 
-void Builder::build() {
-  network_.streams = file_.streams;
+ModelSummary Builder::build() {
+  summary_.streams = file_.streams;
   network_.kept_values = static_cast<int>(layout_.inputs.size());
   for (const Field& field : layout_.inputs) {
     const auto place = static_cast<uint32_t>(inputs_.size());
@@ -78,10 +77,18 @@ void Builder::build() {
                                  "`concat`.",
                                  outputs.size()));
   }
-  network_.outline.push_back({"", "no further layer", ~outputs[0].checksum});
+  summary_.outline.push_back({"", "no further layer", ~outputs[0].checksum});
   loss_node_ = order_.add_layer("loss", -1);
   order_.add_flow(outputs[0].producer, loss_node_);
   resolve_orders();
+
+  summary_.layers = std::ssize(network_.sites);
+  summary_.parameters = network_.weights.parameters();
+  summary_.trainable = network_.weights.trainable();
+  summary_.output_shape = outputs[0].shape;
+  for (const Weight& weight : network_.weights.all())
+    summary_.weights.push_back({weight.name, weight.shape, weight.owner().name});
+  return std::move(summary_);
 }
 
 Layer Builder::build_list(const Place& place, const Value& list, TensorTypes inputs) {
@@ -194,7 +201,7 @@ Site& Builder::build_layer(const Place& outer, const Value& options, TensorTypes
     }
   }
   site.trains = context.trains();
-  add_to_outline(context, site.path, has_weights, layer.outputs, network_.outline);
+  add_to_outline(context, site.path, has_weights, layer.outputs, summary_.outline);
   close_site(site, std::move(layer), context.consumed(), options.where);
   return site;
 }
@@ -269,7 +276,7 @@ void Builder::note_streams(const std::string& list_path, const Value& options, c
       throw InputError(stream->where, fmt::format("`streams.named` has no stream \"{}\". {}",
                                                   stream->text, suggest(stream->text, names)));
     }
-    network_.streams.placements.push_back({site.path, stream->text, stream->where});
+    summary_.streams.placements.push_back({site.path, stream->text, stream->where});
   }
   count_links(options["after"].items.size(), options.where_of("after"));
   for (const Value& earlier : options["after"].items)
@@ -314,7 +321,7 @@ void Builder::resolve_orders() {
         earlier->where);
   }
   order_.check();
-  network_.streams.orderings = std::move(orderings);
+  summary_.streams.orderings = std::move(orderings);
 }
 
 }  // namespace stepgraph::layers

@@ -29,14 +29,11 @@ struct Site {
 
 /// A model before it has weights. Its functions point into it, so it stays where it is.
 struct Network {
-  int ranks = 1;
   std::deque<Site> sites;
   Weights weights;
   Layer body;
-  int kept_values = 0;  ///< the inputs come first
-  Traits traits;
-  Outline outline;
-  StreamOptions streams;
+  int kept_values = 0;                             ///< the inputs come first
+  std::vector<std::vector<const Weight*>> groups;  ///< as Weights::groups gives them
 };
 
 /// Where in the tree of layers the builder is, and what the layers around hand down.
@@ -52,25 +49,15 @@ struct Place {
 /// Turns a step file's layers into a Network, in time linear in their number.
 class Builder {
  public:
-  Builder(const StepFile& file, const BatchLayout& layout, Network& network)
-      : file_(file), layout_(layout), network_(network) {}
+  Builder(const StepFile& file, const BatchLayout& layout, int ranks, Network& network)
+      : file_(file), layout_(layout), ranks_(ranks), network_(network) {}
 
-  void build();
-
-  const StepFile& file() const { return file_; }
-  Network& network() { return network_; }
-
-  Layer build_list(const Place& place, const Value& list, TensorTypes inputs);
-  Layer build_group(const Place& place, const std::string& name, const Value& list,
-                    const TensorTypes& inputs);
-
-  /// The weight of the layer that `name` means for the layer at `path`.
-  const Weight& tied_weight(const std::string& path, const Value& name) const;
-
-  /// Counts inputs, weights and orders towards their limit.
-  void count_links(size_t links, const Location& where);
+  /// The summary has no `classes` yet, since those depend on the loss.
+  ModelSummary build();
 
  private:
+  friend class Context;  // a layer's view of the builder
+
   struct PendingOrder {
     const Site* later;
     std::string list_path;
@@ -81,6 +68,16 @@ class Builder {
     OrderGraph::Part part;
     std::string path;
   };
+
+  Layer build_list(const Place& place, const Value& list, TensorTypes inputs);
+  Layer build_group(const Place& place, const std::string& name, const Value& list,
+                    const TensorTypes& inputs);
+
+  /// The weight of the layer that `name` means for the layer at `path`.
+  const Weight& tied_weight(const std::string& path, const Value& name) const;
+
+  /// Counts inputs, weights and orders towards their limit.
+  void count_links(size_t links, const Location& where);
 
   Site& open_site(const Place& outer, const std::string& name, const Location& where);
   void close_site(Site& site, Layer layer, const TensorTypes& consumed, const Location& where);
@@ -98,7 +95,9 @@ class Builder {
 
   const StepFile& file_;
   const BatchLayout& layout_;
+  int ranks_;
   Network& network_;
+  ModelSummary summary_;
   TensorTypes inputs_;  // the layout's
   std::unordered_map<std::string, Site*> by_path_;
   std::vector<PendingOrder> pending_;

@@ -58,15 +58,15 @@ std::string describe(const Shape& row) {
 }
 
 const StepFile& Context::file() const {
-  return builder_.file();
+  return builder_.file_;
 }
 
 int Context::ranks() const {
-  return builder_.network().ranks;
+  return builder_.ranks_;
 }
 
 Traits& Context::traits() {
-  return builder_.network().traits;
+  return builder_.summary_.traits;
 }
 
 void Context::fail(const std::string& message, std::string_view key) const {
@@ -149,7 +149,7 @@ const at::Tensor& Context::declare(const std::string& name, Shape shape, Role ro
   }
   trains_ = trains_ || weight.owner().is_trainable();
   builder_.count_links(1, options_.where);
-  return builder_.network().weights.declare(std::move(weight), options_.where).tensor;
+  return builder_.network_.weights.declare(std::move(weight), options_.where).tensor;
 }
 
 const at::Tensor& Context::declare_if(bool wanted, const std::string& name, Shape shape,

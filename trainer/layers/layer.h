@@ -68,13 +68,6 @@ Layer unary(TensorType output, Function function, std::function<void()> initiali
 /// Which part of `init:` sets a parameter.
 enum class Role : uint8_t { weight, bias, buffer, counter };
 
-struct Traits {
-  bool kinks = false;
-  bool dropout = false;
-  bool batch_norm = false;
-  RowNeeds rows;
-};
-
 class Builder;
 struct Place;
 

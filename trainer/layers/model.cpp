@@ -64,16 +64,10 @@ void check_elementwise(const StepFile& file, const Shape& output, const Field& t
   }
 }
 
-ModelSummary build_network(const StepFile& file, const BatchLayout& layout, Network& network) {
-  layers::Builder(file, layout, network).build();
+ModelSummary build_network(const StepFile& file, const BatchLayout& layout, int ranks,
+                           Network& network) {
+  ModelSummary summary = layers::Builder(file, layout, ranks, network).build();
   const layers::TensorType& output = network.body.outputs[0];
-  ModelSummary summary{std::ssize(network.sites), network.weights.parameters(),
-                       network.weights.trainable(), output.shape};
-  summary.rows = network.traits.rows;
-  summary.outline = std::move(network.outline);
-  for (const Weight& weight : network.weights.all()) {
-    summary.weights.push_back({weight.name, weight.shape, weight.owner().name});
-  }
   if (!file.loss) return summary;
   if (!layout.target) {
     throw InputError(file.loss->where, "the loss needs a target. Add `target` to `data`.");
@@ -93,6 +87,7 @@ ModelSummary build_network(const StepFile& file, const BatchLayout& layout, Netw
   } else {
     check_elementwise(file, output.shape, *layout.target);
   }
+  if (file.optimizer) network.groups = network.weights.groups(*file.optimizer);
   return summary;
 }
 
@@ -114,40 +109,21 @@ std::vector<NamedTensor> list(const Network& network, Keep keep) {
 }  // namespace
 
 ModelSummary check_model(const StepFile& file, const BatchLayout& layout, int ranks) {
-  Network network{.ranks = ranks};
-  ModelSummary summary = build_network(file, layout, network);
-  if (file.optimizer) network.weights.groups(*file.optimizer);
-  return summary;
+  Network network;
+  return build_network(file, layout, ranks, network);
 }
 
-struct Model::State {
-  ModelOptions options;
-  std::vector<size_t> inputs;  // for each, where the layers that name it look for it
-  std::optional<LossSpec> loss;
-  std::optional<OptimizerSpec> optimizer;
-  Network network;
-  ModelSummary summary;
-  std::vector<std::vector<const Weight*>> groups;
-  std::optional<at::Tensor> pos_weight;
-  bool dropout = true;
-};
-
 Model::Model(const StepFile& file, const BatchLayout& layout, ModelOptions options)
-    : state_(std::make_unique<State>()) {
-  State& state = *state_;
-  state.network.ranks = options.ranks;
-  state.options = std::move(options);
-  state.inputs.resize(layout.inputs.size());
-  std::iota(state.inputs.begin(), state.inputs.end(), 0);
-  state.loss = file.loss;
-  state.optimizer = file.optimizer;
-  state.summary = build_network(file, layout, state.network);
-  if (file.optimizer) state.groups = state.network.weights.groups(*file.optimizer);
-  state.network.weights.allocate(state.options.device, file.channels_last);
-  if (file.loss && file.loss->pos_weight) {
-    state.pos_weight =
-        at::full({}, *file.loss->pos_weight, at::device(state.options.device).dtype(at::kFloat));
-  }
+    : options_(std::move(options)),
+      inputs_(layout.inputs.size()),
+      loss_(file.loss),
+      optimizer_(file.optimizer),
+      network_(std::make_unique<Network>()),
+      summary_(build_network(file, layout, options_.ranks, *network_)) {
+  std::iota(inputs_.begin(), inputs_.end(), 0);
+  network_->weights.allocate(options_.device, file.channels_last);
+  if (loss_ && loss_->pos_weight)
+    pos_weight_ = at::full({}, *loss_->pos_weight, at::device(options_.device).dtype(at::kFloat));
 }
 
 Model::~Model() = default;
@@ -155,110 +131,81 @@ Model::Model(Model&&) noexcept = default;
 Model& Model::operator=(Model&&) noexcept = default;
 
 at::Tensor Model::forward(std::span<const at::Tensor> inputs, bool training) const {
-  if (inputs.size() != state_->inputs.size()) {
+  if (inputs.size() != inputs_.size()) {
     throw Error(fmt::format("the model takes {} inputs, but got {}. Leave the target out.",
-                            state_->inputs.size(), inputs.size()));
+                            inputs_.size(), inputs.size()));
   }
-  layers::Pass pass{state_->options, training, training && state_->dropout};
-  pass.kept.resize(state_->network.kept_values);
-  for (size_t i = 0; i < inputs.size(); ++i) pass.kept[state_->inputs[i]] = {inputs[i]};
-  return state_->network.body.forward({inputs.begin(), inputs.end()}, pass)[0];
+  layers::Pass pass{options_, training, training && dropout_};
+  pass.kept.resize(network_->kept_values);
+  for (size_t i = 0; i < inputs.size(); ++i) pass.kept[inputs_[i]] = {inputs[i]};
+  return network_->body.forward({inputs.begin(), inputs.end()}, pass)[0];
 }
 
 void Model::reorder_inputs(const StepFile& file, const BatchLayout& layout,
                            const std::vector<size_t>& order) {
-  state_->summary = check_model(file, layout, state_->options.ranks);
-  const std::vector<size_t> before = state_->inputs;
-  for (size_t i = 0; i < order.size(); ++i) state_->inputs[i] = before[order[i]];
+  summary_ = check_model(file, layout, options_.ranks);
+  const std::vector<size_t> before = inputs_;
+  for (size_t i = 0; i < order.size(); ++i) inputs_[i] = before[order[i]];
 }
 
 at::Tensor Model::loss(const at::Tensor& output, const at::Tensor& target) const {
-  if (!state_->loss) throw Error("this step has no loss. Add `loss` to its step file.");
+  if (!loss_) throw Error("this step has no loss. Add `loss` to its step file.");
   const Scope scope("loss");
-  if (state_->loss->kind == LossKind::cross_entropy) {
+  if (loss_->kind == LossKind::cross_entropy) {
     constexpr int64_t no_ignored_label = -100;
     const at::Tensor logits = output.flatten(0, -2);
     return at::cross_entropy_loss(logits, target.flatten(), {}, at::Reduction::Mean,
-                                  no_ignored_label, state_->loss->label_smoothing);
+                                  no_ignored_label, loss_->label_smoothing);
   }
-  if (state_->loss->kind == LossKind::binary_cross_entropy) {
+  if (loss_->kind == LossKind::binary_cross_entropy) {
     return at::binary_cross_entropy_with_logits(shaped_like(output, target), target, {},
-                                                state_->pos_weight);
+                                                pos_weight_);
   }
   return at::mse_loss(shaped_like(output, target), target);
 }
 
-bool Model::is_classifier() const {
-  return state_->loss && state_->loss->kind != LossKind::squared_error;
-}
-
 at::Tensor Model::correct(const at::Tensor& output, const at::Tensor& target) const {
   if (!is_classifier()) throw Error("only a step with a cross-entropy loss has right predictions");
-  if (state_->loss->kind == LossKind::cross_entropy) return output.argmax(-1).eq(target).sum();
+  if (loss_->kind == LossKind::cross_entropy) return output.argmax(-1).eq(target).sum();
   const at::Tensor predicted = shaped_like(output, target).gt(0);
   return predicted.eq(target.gt(0.5)).sum();
 }
 
 std::vector<NamedTensor> Model::named_parameters() const {
-  return list(state_->network, [](const Weight& weight) { return weight.is_parameter(); });
+  return list(*network_, [](const Weight& weight) { return weight.is_parameter(); });
 }
 
 std::vector<NamedTensor> Model::named_buffers() const {
-  return list(state_->network, [](const Weight& weight) { return weight.is_buffer(); });
+  return list(*network_, [](const Weight& weight) { return weight.is_buffer(); });
 }
 
 std::vector<at::Tensor> Model::statistics() const {
   const auto is_statistic = [](const Weight& weight) {
     return weight.role == layers::Role::buffer;
   };
-  return mapped(list(state_->network, is_statistic), &NamedTensor::tensor);
+  return mapped(list(*network_, is_statistic), &NamedTensor::tensor);
 }
 
 std::vector<NamedTensor> Model::state_dict() const {
-  return list(state_->network, [](const Weight& /*weight*/) { return true; });
+  return list(*network_, [](const Weight& /*weight*/) { return true; });
 }
 
 std::vector<ParameterGroup> Model::parameter_groups() const {
   std::vector<ParameterGroup> groups;
-  for (size_t i = 0; i < state_->groups.size(); ++i) {
-    if (state_->groups[i].empty()) continue;
-    const OptimizerSpec& optimizer = *state_->optimizer;
+  for (size_t i = 0; i < network_->groups.size(); ++i) {
+    if (network_->groups[i].empty()) continue;
     groups.push_back(
-        {i < optimizer.groups.size() ? optimizer.groups[i].settings : optimizer.defaults});
-    for (const Weight* weight : state_->groups[i]) {
+        {i < optimizer_->groups.size() ? optimizer_->groups[i].settings : optimizer_->defaults});
+    for (const Weight* weight : network_->groups[i]) {
       groups.back().parameters.push_back({weight->name, weight->tensor});
     }
   }
   return groups;
 }
 
-const ModelSummary& Model::summary() const {
-  return state_->summary;
-}
-
-StreamOptions Model::streams() const {
-  return state_->network.streams;
-}
-
-bool Model::has_kinks() const {
-  return state_->network.traits.kinks;
-}
-
-bool Model::has_dropout() const {
-  return state_->network.traits.dropout;
-}
-
-bool Model::has_batch_norm() const {
-  return state_->network.traits.batch_norm;
-}
-
-void Model::set_dropout(bool enabled) {
-  state_->dropout = enabled;
-}
-
 void Model::to(at::ScalarType type) {
-  state_->network.weights.convert(type);
-  if (state_->pos_weight) state_->pos_weight = state_->pos_weight->to(type);
+  network_->weights.convert(type);
+  if (pos_weight_) pos_weight_ = pos_weight_->to(type);
 }
 
 }  // namespace stepgraph

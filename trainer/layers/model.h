@@ -20,6 +20,10 @@
 
 namespace stepgraph {
 
+namespace layers {
+struct Network;
+}
+
 /// A collective as a layer. The ranks' parts lie along the first dimension.
 struct LayerCollective {
   OperationKind kind = OperationKind::all_reduce;
@@ -39,10 +43,14 @@ struct ParameterGroup {
   std::vector<NamedTensor> parameters;
 };
 
-/// The first layer, if any, that cannot take every batch.
-struct RowNeeds {
-  std::optional<Location> two_in_training;
-  std::optional<Location> same_on_all_ranks;
+/// What a model's layers say of themselves as they are built.
+struct Traits {
+  bool kinks = false;  ///< a rounding error can flip a gradient, as at a ReLU or a max-pool
+  bool dropout = false;
+  bool batch_norm = false;
+  // The first layer, if any, that cannot take every batch.
+  std::optional<Location> needs_two_rows_in_training;
+  std::optional<Location> needs_same_rows_on_all_ranks;
 };
 
 /// An entry of the state dict.
@@ -60,9 +68,10 @@ struct ModelSummary {
   /// The output's width under cross-entropy. A CSV's labels are not checked against it here:
   /// Dataset::check_labels does that, and can name the line.
   std::optional<int64_t> classes;
-  RowNeeds rows;
+  Traits traits;
   std::vector<WeightShape> weights;
   Outline outline;
+  StreamOptions streams;  ///< the file's, with what the layers' `stream:` and `after:` add
 };
 
 /// Makes every check that Model's constructor makes, and allocates no weights.
@@ -91,7 +100,7 @@ class Model {
   at::Tensor loss(const at::Tensor& output, const at::Tensor& target) const;
 
   /// Whether the loss is cross-entropy, binary or not.
-  bool is_classifier() const;
+  bool is_classifier() const { return loss_ && loss_->kind != LossSpec::Kind::squared_error; }
   /// How many of the target's elements a classifier predicts, as an int64 scalar on the device.
   at::Tensor correct(const at::Tensor& output, const at::Tensor& target) const;
 
@@ -107,25 +116,22 @@ class Model {
   /// the optimizer's defaults. Empty without an optimizer.
   std::vector<ParameterGroup> parameter_groups() const;
 
-  const ModelSummary& summary() const;
-  std::optional<int64_t> classes() const { return summary().classes; }
+  const ModelSummary& summary() const { return summary_; }
 
-  /// The file's, with what the layers' `stream:` and `after:` add.
-  StreamOptions streams() const;
-
-  /// Whether a rounding error can flip a gradient, as at a ReLU or a max-pool.
-  bool has_kinks() const;
-  bool has_dropout() const;
-  bool has_batch_norm() const;
-
-  void set_dropout(bool enabled);
+  void set_dropout(bool enabled) { dropout_ = enabled; }
 
   /// Replaces the floating-point parameters and buffers with converted ones: list them again.
   void to(at::ScalarType type);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  ModelOptions options_;
+  std::vector<size_t> inputs_;  // for each, where the layers that name it look for it
+  std::optional<LossSpec> loss_;
+  std::optional<OptimizerSpec> optimizer_;
+  std::unique_ptr<layers::Network> network_;
+  ModelSummary summary_;
+  std::optional<at::Tensor> pos_weight_;
+  bool dropout_ = true;
 };
 
 }  // namespace stepgraph

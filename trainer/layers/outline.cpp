@@ -9,7 +9,6 @@
 #include "stepgraph/support/checksum.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/trainer/layers/builder.h"
-#include "stepgraph/trainer/stepfile/flatten.h"
 
 namespace stepgraph {
 namespace {

@@ -12,7 +12,6 @@
 
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
-#include "stepgraph/trainer/stepfile/sizes.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 
 namespace stepgraph::layers {

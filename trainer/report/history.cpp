@@ -36,12 +36,9 @@ void Series::add(int64_t step, double value) {
   points_.push_back(point);
 }
 
-void History::add(const Scalars& scalars) {
+void add_to_history(const Scalars& scalars, History& history) {
   for (const auto& [name, value] : scalars.values) {
-    if (!std::isfinite(value)) continue;
-    auto found = series_.find(name);
-    if (found == series_.end()) found = series_.emplace(name, Series()).first;
-    found->second.add(scalars.step, value);
+    if (std::isfinite(value)) history[std::string(name)].add(scalars.step, value);
   }
 }
 

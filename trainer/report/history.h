@@ -37,15 +37,10 @@ class Series {
   int64_t values_each_ = 1;
 };
 
-class History {
- public:
-  /// Leaves out values that are not finite.
-  void add(const Scalars& scalars);
-  const std::map<std::string, Series, std::less<>>& series() const { return series_; }
+using History = std::map<std::string, Series>;
 
- private:
-  std::map<std::string, Series, std::less<>> series_;
-};
+/// Leaves out values that are not finite.
+void add_to_history(const Scalars& scalars, History& history);
 
 /// Counts positive values in bins that are 0.5% wide.
 class Histogram {

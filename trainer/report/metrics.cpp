@@ -25,7 +25,7 @@ size_t read_metrics(std::string_view text, int64_t last_step, History& history) 
         scalars.values.emplace_back(name, value.get<double>());
       }
     }
-    history.add(scalars);
+    add_to_history(scalars, history);
   }
   return kept;
 }
@@ -44,7 +44,7 @@ MetricsLog::MetricsLog(const std::filesystem::path& folder, int64_t last_step) {
 }
 
 void MetricsLog::add(const Scalars& scalars) {
-  history_.add(scalars);
+  add_to_history(scalars, history_);
   tensorboard::add_scalars(events_, scalars);
   const auto out = std::back_inserter(lines_);
   fmt::format_to(out, R"({{"step":{},"time":{:.3f})", scalars.step, scalars.time);

@@ -41,7 +41,7 @@ std::string to_html(const Page& page, const History& history) {
   for (int percent = 0; percent <= 100; ++percent) {
     data["percentiles"].push_back(page.step_us.quantile(percent / 100.0));
   }
-  for (const auto& [name, series] : history.series()) {
+  for (const auto& [name, series] : history) {
     for (const auto& [step, count, mean, least, most] : series.points()) {
       data["series"][name].push_back({step, mean, least, most});
     }

@@ -8,7 +8,6 @@
 
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/stepfile/sections.h"
-#include "stepgraph/trainer/stepfile/sizes.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 
 namespace stepgraph {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 
 #include "stepgraph/graphs/plan/topology.h"
 #include "stepgraph/trainer/stepfile/data_spec.h"

@@ -126,7 +126,6 @@ StepFile read_file(const std::filesystem::path& path, const std::vector<std::str
                    const FileFinder& find) {
   const Value root = read_checked(path, overrides);
   StepFile file;
-  file.path = path;
   file.whole = root;
   file.seed = root["seed"].integer;
   file.model = root["model"];

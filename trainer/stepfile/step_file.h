@@ -91,7 +91,6 @@ struct WeightsSpec {
 
 /// A step file with every default filled in.
 struct StepFile {
-  std::filesystem::path path;
   uint64_t seed = 0;
   DataSpec data;
   Value model;  ///< the list of layers, from which Model builds
@@ -100,7 +99,7 @@ struct StepFile {
   Precision precision = Precision::float32;
   bool deterministic = false;
   bool channels_last = false;
-  StreamOptions streams;  ///< the `streams` section alone: Model::streams adds the layers' part
+  StreamOptions streams;  ///< the `streams` section alone: ModelSummary adds the layers' part
   CollectivesSpec collectives;
   TrainSpec train;
   CheckpointSpec checkpoints;

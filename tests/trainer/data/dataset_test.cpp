@@ -18,6 +18,7 @@
 #include "stepgraph/support/error.h"
 #include "stepgraph/tests/support/devices.h"
 #include "stepgraph/tests/support/testing.h"
+#include "stepgraph/trainer/data/feed.h"
 
 namespace stepgraph {
 namespace {

@@ -40,8 +40,9 @@ TEST(Model, NamesParametersAsSequentialDoes) {
                           "3.norm.weight", "3.skip.0.weight", "5.weight"));
   EXPECT_THAT(names_of(model.named_buffers()),
               ElementsAre("6.running_mean", "6.running_var", "6.num_batches_tracked"));
-  EXPECT_TRUE(model.has_kinks() && model.has_batch_norm() && !model.has_dropout());
-  EXPECT_FALSE(build(step_text("x: [4]", "gelu")).has_kinks());
+  const Traits& traits = model.summary().traits;
+  EXPECT_TRUE(traits.kinks && traits.batch_norm && !traits.dropout);
+  EXPECT_FALSE(build(step_text("x: [4]", "gelu")).summary().traits.kinks);
 }
 
 TEST(Model, RunsEachLayerInItsScope) {
@@ -113,7 +114,7 @@ TEST(Model, CrossEntropyTakesTheClassesLast) {
   const Tensor logits = at::randn({4, 5, 3});
   const Tensor target = logits.argmax(-1);
   target[0].copy_(logits[0].argmin(-1));
-  EXPECT_EQ(model.classes(), 3);
+  EXPECT_EQ(model.summary().classes, 3);
   EXPECT_TRUE(model.loss(logits, target)
                   .allclose(at::cross_entropy_loss(logits.mT(), target, {}, at::Reduction::Mean,
                                                    -100, 0.1)));
@@ -146,7 +147,8 @@ TEST(Model, ResolvesStreamsWithinTheSameRound) {
       identity: {name: in}, tanh: {name: a, stream: side, after: b}, relu: {name: b, from: in},
       add: [a, b]]})",
                                              "bucket.0: r.1.backward"))
-                                    .streams();
+                                    .summary()
+                                    .streams;
   std::vector<std::string> found;
   found.reserve(streams.placements.size() + streams.orderings.size());
   for (const Placement& placement : streams.placements) {

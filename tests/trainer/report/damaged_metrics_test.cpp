@@ -10,7 +10,7 @@ TEST(DamagedMetrics, PassOverAStepThatNoRunHas) {
     const std::string text = R"({"loss":1,"step":)" + step + "}\n{\"loss\":2,\"step\":3}\n";
     History history;
     EXPECT_EQ(read_metrics(text, 3, history), text.size());
-    EXPECT_EQ(history.series().at("loss").points().size(), 1) << step;
+    EXPECT_EQ(history.at("loss").points().size(), 1) << step;
   }
 }
 

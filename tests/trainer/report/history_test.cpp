@@ -32,7 +32,7 @@ TEST(Metrics, AreKeptUpToAStepOrATornLine) {
   for (const char* rest : {"{\"step\":3,\"loss\":1}\n", "{\"step\":2,\"lo"}) {
     History history;
     EXPECT_EQ(read_metrics(kept + rest, 2, history), kept.size());
-    EXPECT_EQ(history.series().at("loss").points().size(), 1);
+    EXPECT_EQ(history.at("loss").points().size(), 1);
   }
 }
 

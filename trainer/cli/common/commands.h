@@ -8,8 +8,7 @@
 
 #include "stepgraph/trainer/cli/common/console.h"
 #include "stepgraph/trainer/cli/common/request.h"
-#include "stepgraph/trainer/job/options.h"
-#include "stepgraph/trainer/stepfile/step_file.h"
+#include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph::cli {
 
@@ -43,8 +42,14 @@ int collectives_command(const Context& context);
 std::vector<std::string> topologies_of(const StepFile& file);
 JobOptions with_topology(JobOptions options, const std::string& name);
 
+struct CheckedInput {
+  std::shared_ptr<Dataset> dataset;
+  ModelSummary model;
+  std::vector<std::string> notes;
+};
+
 /// Throws InputError for all that can be found without compiling.
-void check_input(const StepFile& file, int ranks);
+CheckedInput check_input(const StepFile& file, int ranks);
 
 template <typename T>
 Json or_null(const std::optional<T>& value) {

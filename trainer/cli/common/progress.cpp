@@ -25,18 +25,19 @@ std::string whole_seconds(double seconds) {
   return fmt::format("{}h{:02}m", total / 3600, total / 60 % 60);
 }
 
+// `950`, `12.3k`, `1.20M`
+std::string format_count(double count) {
+  if (count < 999.5) return fmt::format("{:.3g}", count);
+  if (count < 999.5e3) return three_digits(count / 1e3) + "k";
+  return count < 999.5e6 ? three_digits(count / 1e6) + "M" : three_digits(count / 1e9) + "G";
+}
+
 }  // namespace
 
 std::string format_seconds(double seconds) {
   if (seconds < 999.5e-6) return three_digits(seconds * 1e6) + " us";
   if (seconds < 0.9995) return three_digits(seconds * 1e3) + " ms";
   return seconds < 60 ? three_digits(seconds) + " s" : whole_seconds(seconds);
-}
-
-std::string format_count(double count) {
-  if (count < 999.5) return fmt::format("{:.3g}", count);
-  if (count < 999.5e3) return three_digits(count / 1e3) + "k";
-  return count < 999.5e6 ? three_digits(count / 1e6) + "M" : three_digits(count / 1e9) + "G";
 }
 
 std::string counted(int64_t count, const std::string& noun) {

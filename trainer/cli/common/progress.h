@@ -12,9 +12,6 @@ namespace stepgraph::cli {
 /// `25.3 us`, `1.20 s`, `3m05s`, `2h10m`
 std::string format_seconds(double seconds);
 
-/// `950`, `12.3k`, `1.20M`
-std::string format_count(double count);
-
 /// `1 step`, `3 steps`
 std::string counted(int64_t count, const std::string& noun);
 

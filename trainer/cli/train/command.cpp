@@ -138,25 +138,6 @@ void describe_run(const Context& context, const Executor& executor, report::Page
                  {"workspaces", plan.memory.bytes(workspace_region)}};
 }
 
-// A run that fails leaves its metrics and its report too.
-Outcome train_on_record(Executor& executor, const Console& console, int64_t steps,
-                        const checkpoint::Scores& scores, Record& record) {
-  console.defer_signals();
-  Outcome outcome;
-  try {
-    outcome = train(executor, console, steps, scores, &record);
-  } catch (const std::exception&) {
-    try {
-      record.finish();
-    } catch (const std::exception& another) {
-      console.note(another.what());
-    }
-    throw;
-  }
-  record.finish();
-  return outcome;
-}
-
 std::string summary_of(const Outcome& outcome, int64_t step, std::optional<double> step_seconds) {
   std::string summary =
       (outcome.interrupted ? "Interrupted after " : "Done: ") + counted(step, "step");
@@ -249,8 +230,7 @@ int train_command(const Context& context) {
     record.emplace(*job, folder ? &*folder : nullptr, std::move(page),
                    found ? std::optional(first_step) : std::nullopt, held_out);
   }
-  const Outcome outcome = record ? train_on_record(executor, console, steps, scores, *record)
-                                 : train(executor, console, steps, scores, nullptr);
+  const Outcome outcome = train(executor, console, steps, scores, record ? &*record : nullptr);
 
   std::optional<double> step_seconds;
   if (job->steps() > first_step)

@@ -81,6 +81,15 @@ void check_finite(double loss, const char* name, int64_t step) {
                   name, std::isnan(loss) ? "not a number" : "infinite", step));
 }
 
+// For work on the way out, whose error must not hide the first.
+void note_failure(const Console& console, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    console.note(error.what());
+  }
+}
+
 // Launches steps in runs of about `run_seconds`, and looks at each run while the GPU works on the
 // next. All ranks look at the same steps, so they fail, save and stop together.
 class Trainer {
@@ -125,17 +134,10 @@ class Trainer {
  private:
   // The validation's error is the one to report, so those on the way are only noted.
   void save_before_failing() {
-    const auto attempt = [&](const auto& action) {
-      try {
-        action();
-      } catch (const std::exception& error) {
-        console_.note(error.what());
-      }
-    };
-    attempt([&] {
+    note_failure(console_, [&] {
       executor_.synchronize();
       record_->save(outcome_.scores);
-      attempt([&] { record_->finish(); });
+      note_failure(console_, [&] { record_->finish(); });
       // A launcher kills all ranks soon after one has failed.
       if (job_.communicator()) job_.communicator()->exchange("saved");
     });
@@ -331,7 +333,19 @@ class Trainer {
 
 Outcome train(Executor& executor, const Console& console, int64_t steps,
               const checkpoint::Scores& scores, Record* record) {
-  return Trainer(executor, console, steps, scores, record).train();
+  const auto run = [&] { return Trainer(executor, console, steps, scores, record).train(); };
+  if (record == nullptr) return run();
+  console.defer_signals();
+  Outcome outcome;
+  try {
+    outcome = run();
+  } catch (const std::exception&) {
+    // A run that fails leaves its metrics and its report too.
+    note_failure(console, [&] { record->finish(); });
+    throw;
+  }
+  record->finish();
+  return outcome;
 }
 
 }  // namespace stepgraph::cli

@@ -1,3 +1,4 @@
+// The header of a CSV file, and what the columns that it names are for.
 #pragma once
 
 #include <cstddef>
@@ -20,5 +21,18 @@ struct Header {
 /// Finds the header and the delimiter together: the rows above the header may be anything, and the
 /// rows below it may hold decimal commas.
 Header find_header(std::string_view text, const DataSpec& spec);
+
+/// What each column of the file is for, by its index.
+struct Columns {
+  std::vector<size_t> inputs;
+  std::vector<size_t> targets;  ///< in the order that the step file names them
+  std::vector<size_t> ignored;
+  std::vector<size_t> unnamed;  ///< these must be empty, or number the rows
+};
+
+Columns choose_columns(const Header& header, const DataSpec& spec);
+
+/// `column "label"`, or `column 3` where it has no name.
+std::string describe_column(const Header& header, size_t column);
 
 }  // namespace stepgraph::csv

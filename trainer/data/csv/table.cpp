@@ -13,7 +13,6 @@
 
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
-#include "stepgraph/trainer/data/csv/columns.h"
 #include "stepgraph/trainer/data/csv/header.h"
 #include "stepgraph/trainer/data/csv/number.h"
 #include "stepgraph/trainer/data/csv/records.h"

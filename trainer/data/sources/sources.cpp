@@ -5,7 +5,8 @@
 
 #include "stepgraph/support/mapped.h"
 
-namespace stepgraph::sources {
+namespace stepgraph {
+namespace sources {
 namespace {
 
 // The items past the order's end stay.
@@ -138,4 +139,23 @@ void RowDataset::set_target(Field field, const at::Tensor& values, RefuseLabels 
   refuse_labels_ = std::move(refuse);
 }
 
-}  // namespace stepgraph::sources
+}  // namespace sources
+
+// Reads the data in the format that a step file names.
+std::shared_ptr<Dataset> load_dataset(const DataSpec& spec, TargetKind target, uint64_t seed,
+                                      int ranks) {
+  switch (spec.format) {
+    case DataSpec::Format::csv:
+      return sources::load_csv(spec, target, seed);
+    case DataSpec::Format::text:
+      return sources::load_text(spec);
+    case DataSpec::Format::arrays:
+      return sources::load_arrays(spec, target, seed);
+    case DataSpec::Format::tokens:
+      return sources::load_tokens(spec);
+    default:
+      return sources::draw_random(spec.rows.value_or(spec.batch * ranks), spec, target, seed);
+  }
+}
+
+}  // namespace stepgraph

@@ -37,7 +37,7 @@ LayerCollective collective_of(const Context& layer, OperationKind kind) {
 
 template <OperationKind kind>
 Layer build(Context& layer) {
-  std::optional<Location>& needs_same = layer.traits().rows.same_on_all_ranks;
+  std::optional<Location>& needs_same = layer.traits().needs_same_rows_on_all_ranks;
   if (!needs_same) needs_same = layer.options().where;
   Shape shape = layer.floats();
   int64_t dim = 0;

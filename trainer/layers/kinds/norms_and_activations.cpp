@@ -79,7 +79,7 @@ Layer build_batch_norm(Context& layer) {
   const at::Tensor& batches = layer.declare("num_batches_tracked", {}, Role::counter);
   layer.traits().batch_norm = true;
   // On one number for each channel, ATen would make the running variance NaN.
-  std::optional<Location>& needs_two = layer.traits().rows.two_in_training;
+  std::optional<Location>& needs_two = layer.traits().needs_two_rows_in_training;
   if (!needs_two && c10::multiply_integers(layer.floats()) == channels) {
     needs_two = layer.options().where;
   }

@@ -10,7 +10,6 @@
 
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/layers/layer.h"
-#include "stepgraph/trainer/stepfile/sizes.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 
 namespace stepgraph::layers {

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+
+namespace stepgraph {
 
 /// What a step file may ask for. docs/step-files.md lists these.
-namespace stepgraph::limits {
+namespace limits {
 
 inline constexpr int64_t file_bytes = int64_t{2} << 20;
 inline constexpr int nesting = 64;              ///< lists and maps inside each other
@@ -21,4 +24,15 @@ inline constexpr int64_t steps = 1'000'000'000'000;
 inline constexpr int64_t parameters = 10'000'000'000;       ///< numbers in a model
 inline constexpr int64_t tensor_elements = 10'000'000'000;  ///< in one tensor of a batch
 
-}  // namespace stepgraph::limits
+}  // namespace limits
+
+/// The product of positive sizes, or the largest int64 where it would overflow.
+inline int64_t count_elements(std::span<const int64_t> shape, int64_t rows = 1) {
+  int64_t count = rows;
+  for (const int64_t size : shape) {
+    if (__builtin_mul_overflow(count, size, &count)) return INT64_MAX;
+  }
+  return count;
+}
+
+}  // namespace stepgraph

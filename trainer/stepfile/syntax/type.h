@@ -8,7 +8,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "stepgraph/support/mapped.h"
@@ -121,5 +120,11 @@ void check_variant(const Value& table, const std::string& variant);
 YamlPtr apply_override(const YamlPtr& root, const Type& type, const std::string& argument);
 
 std::string json_schema(const Type& root, const std::string& title);
+
+/// A scalar, or a list of them, as text that does not depend on how it was written.
+std::string text_of(const Value& value, const Type& type);
+
+/// Each value that is not at its default, by its dotted path.
+std::map<std::string, std::string> flatten(const Value& table);
 
 }  // namespace stepgraph

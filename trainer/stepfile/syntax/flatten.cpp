@@ -1,9 +1,9 @@
-#include "stepgraph/trainer/stepfile/flatten.h"
-
+// A step file's values as text that does not depend on how they were written.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "stepgraph/support/mapped.h"
+#include "stepgraph/trainer/stepfile/syntax/type.h"
 
 namespace stepgraph {
 namespace {
