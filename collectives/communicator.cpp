@@ -6,7 +6,6 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/collectives/common/gpus.h"
 #include "stepgraph/collectives/engine/engine.h"
 #include "stepgraph/collectives/operators.h"
 #include "stepgraph/collectives/step.h"

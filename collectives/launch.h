@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "stepgraph/collectives/common/gpus.h"
+#include "stepgraph/collectives/common/membership.h"
 
 namespace stepgraph {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "stepgraph/collectives/communicator.h"
-#include "stepgraph/collectives/engine/step_scope.h"
+#include "stepgraph/collectives/engine/graph_holds.h"
 #include "stepgraph/collectives/watchdog/journal.h"
 #include "stepgraph/collectives/watchdog/watchdog.h"
 

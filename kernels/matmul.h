@@ -75,8 +75,6 @@ class Matmul {
   /// For the current device.
   explicit Matmul(const MatmulShape& shape);
   ~Matmul();
-  Matmul(const Matmul&) = delete;
-  Matmul& operator=(const Matmul&) = delete;
 
   /// cuBLASLt's own favourite comes first. None is faulty on `platform`, and there may be none.
   std::vector<MatmulAlgorithm> algorithms(

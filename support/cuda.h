@@ -2,8 +2,8 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <string_view>
-#include <utility>
 
 #include <cuda_runtime_api.h>
 
@@ -21,30 +21,15 @@ int current_gpu();
 
 bool is_capturing(cudaStream_t stream);
 
+template <auto destroy>
+struct Destroyer {
+  // A failure here comes from a broken or unloaded context, which has freed the handle anyway.
+  void operator()(auto raw) const { static_cast<void>(destroy(raw)); }
+};
+
 /// The move-only owner under every CUDA handle.
 template <typename Raw, auto destroy>
-class Handle {
- public:
-  Handle() = default;
-  explicit Handle(Raw raw) : raw_(raw) {}
-  Handle(Handle&& other) noexcept : raw_(std::exchange(other.raw_, nullptr)) {}
-  Handle& operator=(Handle&& other) noexcept {
-    std::swap(raw_, other.raw_);
-    return *this;
-  }
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
-  ~Handle() {
-    // A failure here comes from a broken or unloaded context, which has freed the handle anyway.
-    if (raw_ != nullptr) static_cast<void>(destroy(raw_));
-  }
-
-  Raw get() const { return raw_; }
-  explicit operator bool() const { return raw_ != nullptr; }
-
- private:
-  Raw raw_ = nullptr;
-};
+using Handle = std::unique_ptr<std::remove_pointer_t<Raw>, Destroyer<destroy>>;
 
 using CudaStream = Handle<cudaStream_t, cudaStreamDestroy>;
 using CudaEvent = Handle<cudaEvent_t, cudaEventDestroy>;
@@ -60,6 +45,13 @@ CudaEvent make_event(bool timing = false);
 
 /// Host memory that kernels can read and write at the same address.
 PinnedMemory make_pinned(size_t bytes);
+
+/// A word, at first 0, that the host writes with a plain store and kernels on the current GPU read.
+///
+/// A store needs no stream, so a stuck one cannot hold it up. Where the GPU shares managed memory
+/// with the host while it runs, it reads a copy of its own, which the driver drops before a store
+/// lands. Elsewhere it reads pinned memory, which costs a kernel about 1.3 µs more.
+std::shared_ptr<int> make_device_flag();
 
 /// Makes `later` wait for what `earlier` holds now.
 void order_streams(cudaStream_t earlier, cudaStream_t later);

@@ -1,3 +1,4 @@
+// A rank's place: in its group, and on its machine's GPUs.
 #pragma once
 
 #include <optional>
@@ -34,5 +35,14 @@ struct Membership {
   /// Throws InputError if the rank or the port is out of range.
   void validate() const;
 };
+
+/// The CUDA device that this rank uses: LOCAL_RANK, wrapped round if ranks outnumber GPUs.
+/// Throws CudaError if there is no GPU.
+int gpu_of_this_rank();
+
+/// Throws InputError if `ranks` on this machine outnumber its GPUs, unless STEPGRAPH_SHARE_GPU asks
+/// for that. Returns whether they do.
+bool check_gpu_sharing(int ranks);
+[[noreturn]] void refuse_gpu_sharing(int ranks, int gpus);
 
 }  // namespace stepgraph

@@ -3,29 +3,16 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include <c10/core/Stream.h>
 
-#include "stepgraph/collectives/common/report.h"
+#include "stepgraph/collectives/engine/work.h"
 #include "stepgraph/collectives/watchdog/journal.h"
 #include "stepgraph/collectives/watchdog/watchdog.h"
 #include "stepgraph/support/cuda.h"
 
 namespace stepgraph {
-
-/// What stands behind a Work.
-class Completion {
- public:
-  virtual ~Completion() = default;
-  /// Orders `stream`, or else the current stream, after the work.
-  virtual void wait(std::optional<c10::Stream> stream) const = 0;
-  virtual bool done() const = 0;
-  virtual bool timed() const = 0;
-  virtual Duration duration() const = 0;
-  virtual void on_complete(Hook hook) = 0;
-};
 
 /// The end of work that a device really runs.
 class StreamCompletion : public Completion, public Marker {};

@@ -9,7 +9,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/collectives/engine/lanes.h"
-#include "stepgraph/collectives/watchdog/patience.h"
+#include "stepgraph/collectives/watchdog/waiting.h"
 #include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
 

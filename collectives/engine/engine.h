@@ -29,8 +29,6 @@ class Engine final : private Surroundings {
   Engine(int64_t id, const Membership& membership, const CommunicatorOptions& options,
          const Engine* parent);
   ~Engine() override;
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
 
   int64_t id() const { return id_; }
   const Membership& membership() const { return rendezvous_.membership(); }

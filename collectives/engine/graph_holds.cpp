@@ -3,6 +3,11 @@
 #include <utility>
 
 namespace stepgraph {
+namespace {
+
+thread_local StepScope* current_scope = nullptr;
+
+}  // namespace
 
 CallersGraphs::~CallersGraphs() {
   if (sweep()) return;
@@ -21,6 +26,21 @@ bool CallersGraphs::sweep() {
   const std::scoped_lock lock(mutex_);
   std::erase_if(holds_, [](const auto& hold) { return hold->gone->load(); });
   return holds_.empty();
+}
+
+StepScope::StepScope(std::vector<std::shared_ptr<GraphHold>>& holds, int64_t number,
+                     std::shared_ptr<ReportList> reports)
+    : holds_(holds),
+      number_(number),
+      reports_(std::move(reports)),
+      outer_(std::exchange(current_scope, this)) {}
+
+StepScope::~StepScope() {
+  current_scope = outer_;
+}
+
+StepScope* StepScope::current() {
+  return current_scope;
 }
 
 }  // namespace stepgraph

@@ -10,7 +10,6 @@
 
 #include "stepgraph/collectives/engine/engine.h"
 #include "stepgraph/collectives/engine/lanes.h"
-#include "stepgraph/collectives/engine/step_scope.h"
 #include "stepgraph/collectives/operations/staged.h"
 #include "stepgraph/support/error.h"
 

@@ -6,7 +6,6 @@
 #include <ATen/ATen.h>
 
 #include "stepgraph/kernels/marks.h"
-#include "stepgraph/support/device_flag.h"
 
 namespace stepgraph {
 namespace {

@@ -1,16 +1,10 @@
 #include "stepgraph/collectives/engine/work.h"
 
-#include <optional>
-#include <utility>
-
-#include "stepgraph/collectives/engine/completion.h"
 #include "stepgraph/collectives/watchdog/waiting.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/host_hooks.h"
 
 namespace stepgraph {
-
-Work::Work(std::shared_ptr<Completion> completion) : completion_(std::move(completion)) {}
 
 void Work::wait(c10::Stream stream) const {
   if (completion_) completion_->wait(stream);
@@ -26,18 +20,6 @@ void Work::synchronize() const {
     HostHooks::check_interrupt();
     return done();
   });
-}
-
-bool Work::done() const {
-  return !completion_ || completion_->done();
-}
-
-bool Work::timed() const {
-  return completion_ && completion_->timed();
-}
-
-Duration Work::duration() const {
-  return completion().duration();
 }
 
 void Work::on_complete(Hook hook) const {

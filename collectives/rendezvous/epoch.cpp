@@ -20,7 +20,6 @@
 #include <fmt/ranges.h>
 
 #include "stepgraph/collectives/rendezvous/process.h"
-#include "stepgraph/collectives/watchdog/patience.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {

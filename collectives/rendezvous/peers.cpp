@@ -12,7 +12,7 @@
 #include "stepgraph/collectives/common/busy.h"
 #include "stepgraph/collectives/rendezvous/lifeline.h"
 #include "stepgraph/collectives/rendezvous/store.h"
-#include "stepgraph/collectives/watchdog/patience.h"
+#include "stepgraph/collectives/watchdog/waiting.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {

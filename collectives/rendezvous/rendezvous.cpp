@@ -13,7 +13,7 @@
 #include "stepgraph/collectives/rendezvous/epoch.h"
 #include "stepgraph/collectives/rendezvous/peers.h"
 #include "stepgraph/collectives/rendezvous/store.h"
-#include "stepgraph/collectives/watchdog/patience.h"
+#include "stepgraph/collectives/watchdog/waiting.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/host_hooks.h"
 

@@ -1,11 +1,18 @@
 #include "stepgraph/collectives/watchdog/waiting.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include <fmt/format.h>
 
 namespace stepgraph {
+namespace {
+
+std::atomic<Clock::time_point> last_sign;
+std::atomic<int> waits = 0;
+
+}  // namespace
 
 using namespace std::chrono_literals;
 
@@ -43,6 +50,34 @@ bool HelperThread::finish(std::chrono::milliseconds limit) {
   if (result_.wait_for(limit) != std::future_status::ready) return false;
   thread_.join();
   result_.get();
+  return true;
+}
+
+void note_busy_peer() {
+  last_sign = Clock::now();
+}
+
+PeerWait::PeerWait() {
+  ++waits;
+}
+
+PeerWait::~PeerWait() {
+  --waits;
+}
+
+bool PeerWait::any() {
+  return waits > 0;
+}
+
+Clock::duration PeerWait::elapsed() const {
+  return Clock::now() - std::max(start_, last_sign.load());
+}
+
+bool wait_for_peers(const std::function<bool()>& ready, std::chrono::milliseconds limit) {
+  const PeerWait wait;
+  while (!poll_until(ready, Clock::now() + limit - wait.elapsed())) {
+    if (wait.elapsed() >= limit) return false;
+  }
   return true;
 }
 

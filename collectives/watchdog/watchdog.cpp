@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/collectives/watchdog/patience.h"
+#include "stepgraph/collectives/watchdog/waiting.h"
 
 namespace stepgraph {
 namespace {

@@ -67,8 +67,6 @@ class Watchdog {
   Watchdog(Membership membership, std::chrono::milliseconds timeout, Health& health,
            Journal& journal, Surroundings& surroundings);
   ~Watchdog();
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
 
   void watch(Item item);
 

@@ -57,17 +57,15 @@ void split_backward(const Node& node, std::vector<Node>& nodes) {
 
 // Gives a convolution's bias, and each of its gradients, a call of its own.
 Program split_convolutions(Program program) {
-  std::vector<Node> nodes;
-  for (Node& node : program.nodes) {
+  for (Node& node : std::exchange(program.nodes, {})) {
     if (node.op == "aten::convolution") {
-      split_forward(std::move(node), nodes);
+      split_forward(std::move(node), program.nodes);
     } else if (node.op == "aten::convolution_backward" && view_at(node, 1).numel() > 0) {
-      split_backward(node, nodes);
+      split_backward(node, program.nodes);
     } else {
-      nodes.push_back(std::move(node));
+      program.nodes.push_back(std::move(node));
     }
   }
-  program.nodes = std::move(nodes);
   return program;
 }
 

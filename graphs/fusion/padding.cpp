@@ -70,7 +70,7 @@ class Padder {
     call.arguments[Matmul::out] = {result};
     program_.nodes.push_back(std::move(call));
     result.sizes = out.sizes;
-    if (result.buffer != out.buffer) copy(out, result);
+    if (result.buffer != out.buffer) write(out, &result);
     return true;
   }
 
@@ -88,30 +88,21 @@ class Padder {
     const View wide = program_.add_temporary(view.dtype, sizes);
     View inner = wide;
     inner.sizes = view.sizes;
-    copy(inner, view);
+    write(inner, &view);
     View rest = wide;
     for (size_t i = 0; i < sizes.size(); ++i) {
       if (sizes[i] > view.sizes[i])
-        fill(narrowed(rest, i, view.sizes[i], sizes[i] - view.sizes[i]));
+        write(narrowed(rest, i, view.sizes[i], sizes[i] - view.sizes[i]));
       rest.sizes[i] = view.sizes[i];
     }
     copies_[view.buffer].emplace_back(view, wide);
     return wide;
   }
 
-  void copy(const View& to, const View& from) {
+  // Without a source it writes zeros.
+  void write(const View& to, const View* from = nullptr) {
     lower::Builder builder(to);
-    builder.store(to, builder.load(from));
-    emit(builder);
-  }
-
-  void fill(const View& to) {
-    lower::Builder builder(to);
-    builder.store(to, builder.constant(0, DType::f32));
-    emit(builder);
-  }
-
-  void emit(const lower::Builder& builder) {
+    builder.store(to, from != nullptr ? builder.load(*from) : builder.constant(0, DType::f32));
     program_.nodes.push_back(loops::make_call({builder.loop()}, *origin_));
     program_.nodes.back().parts = {"aten::pad"};
   }

@@ -1,10 +1,10 @@
-#include "stepgraph/graphs/loops/expressions.h"
-
 #include <array>
 #include <bit>
 #include <map>
 
 #include <fmt/format.h>
+
+#include "stepgraph/graphs/loops/source.h"
 
 namespace stepgraph::loops {
 

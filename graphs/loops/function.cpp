@@ -1,14 +1,12 @@
 // A block goes through its bands of rows. In each it makes one sweep along the row for each stage
 // of reductions, and a last one for the effects. A sweep computes what it needs again from the
 // loaded vectors, and the compiler keeps what is worth keeping.
-#include "stepgraph/graphs/loops/function.h"
-
 #include <algorithm>
 #include <limits>
 
 #include <fmt/format.h>
 
-#include "stepgraph/graphs/loops/expressions.h"
+#include "stepgraph/graphs/loops/source.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph::loops {

@@ -4,8 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/graphs/loops/expressions.h"
-#include "stepgraph/graphs/loops/function.h"
+#include "stepgraph/graphs/loops/source.h"
 
 namespace stepgraph::loops {
 namespace {

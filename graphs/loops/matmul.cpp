@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/graphs/loops/expressions.h"
+#include "stepgraph/graphs/loops/source.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph::loops {

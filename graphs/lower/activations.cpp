@@ -68,21 +68,19 @@ Value mish_backward(const Operands& x) {
 
 // The second result is for ATen's backward kernel on the CPU, and has no elements on a GPU.
 void log_sigmoid_forward(Site& site) {
-  Builder b(site.result());
+  Builder& b = site.add_loop(site.result());
   const Value x = b.load(site.tensor(0));
   b.store(site.result(), log_sigmoid(x));
   if (site.returns(1)) b.store(site.result(1), exp(-apply(Op::abs, {x})));
-  site.emit(b);
 }
 
 void prelu_backward(Site& site) {
-  Builder b(site.result());
+  Builder& b = site.add_loop(site.result());
   const Value gradient = b.load(site.tensor(0));
   const Value x = b.load(site.tensor(1));
   const Value passes = above(x, x.like(0));
   b.store(site.result(0), where(passes, gradient, gradient * b.load(site.tensor(2))));
   b.store(site.result(1), where(passes, x.like(0), x * gradient));
-  site.emit(b);
 }
 
 // A gated linear unit's values are the first half of a dimension, and its gates the second.
@@ -93,26 +91,24 @@ View half_of(const View& tensor, int64_t along, int64_t half) {
 }
 
 void glu(Site& site) {
-  Builder b(site.result());
+  Builder& b = site.add_loop(site.result());
   const auto half = [&](int64_t which) {
     return b.load(half_of(site.tensor(0), site.integer(1), which));
   };
   const Value gate = sigmoid(half(1));
   b.store(site.result(), half(0) * gate);
-  site.emit(b);
 }
 
 void glu_backward(Site& site) {
   for (const int64_t side : {0, 1}) {
     const View result = half_of(site.result(), site.integer(2), side);
-    Builder b(result);
+    Builder& b = site.add_loop(result);
     const auto half = [&](int64_t which) {
       return b.load(half_of(site.tensor(1), site.integer(2), which));
     };
     const Value gate = sigmoid(half(1));
     const Value passed = b.load(site.tensor(0)) * gate;
     b.store(result, side == 0 ? passed : passed * (1 - gate) * half(0));
-    site.emit(b);
   }
 }
 

@@ -59,15 +59,14 @@ void group_norm(Site& site) {
   Groups groups(site, site.tensor(x), site.integer(group_count));
   const View means = groups.temporary();
   const View variances = groups.temporary();
-  Builder channel(groups.input(), groups.pixels());
+  Builder& channel = site.add_loop(groups.input(), groups.pixels());
   const Moments own = row_moments(channel.load(groups.input()));
   channel.store(groups.everywhere(means), own.mean);
   channel.store(groups.everywhere(variances), own.variance);
-  site.emit(channel);
 
   const View centre = groups.temporary();
   const View factor = groups.temporary();
-  Builder group(means, only(means, 2));
+  Builder& group = site.add_loop(means, only(means, 2));
   const auto [mean, between] = row_moments(group.load(means));
   const Value scale =
       apply(Op::rsqrt, {row_mean(group.load(variances)) + between + site.number(eps)});
@@ -75,16 +74,14 @@ void group_norm(Site& site) {
   group.store(Groups::of_statistics(site.result(2)), scale);
   group.store(centre, mean);
   group.store(factor, groups.weighted(group, weight, scale));
-  site.emit(group);
 
   const View result = groups.of_image(site.result(0));
-  Builder b(result);
+  Builder& b = site.add_loop(result);
   const auto load = [&](const View& view) { return b.load(groups.everywhere(view)); };
   const Value centred = b.load(groups.input()) - load(centre);
   b.store(result, site.given(bias) ? add_product(load(groups.of_weights(site.tensor(bias))),
                                                  centred, load(factor))
                                    : centred * load(factor));
-  site.emit(b);
 }
 
 void group_norm_backward(Site& site) {
@@ -98,16 +95,15 @@ void group_norm_backward(Site& site) {
   };
   const View sums = groups.temporary();
   const View products = groups.temporary();
-  Builder channel(groups.input(), groups.pixels());
+  Builder& channel = site.add_loop(groups.input(), groups.pixels());
   channel.store(groups.everywhere(sums), row_sum(channel.load(from_above)));
   channel.store(groups.everywhere(products), row_sum(channel.load(from_above) * centred(channel)));
-  site.emit(channel);
 
   if (site.returns(0)) {
     const View factor = groups.temporary();
     const View offset = groups.temporary();
     const View slope = groups.temporary();
-    Builder group(sums, only(sums, 2));
+    Builder& group = site.add_loop(sums, only(sums, 2));
     const Value scale = group.load(scales);
     const auto total = [&](const View& terms) {
       return row_sum(groups.weighted(group, weight, group.load(terms))) * scale / -groups.size();
@@ -115,14 +111,12 @@ void group_norm_backward(Site& site) {
     group.store(factor, groups.weighted(group, weight, scale));
     group.store(offset, total(sums));
     group.store(slope, total(products) * scale * scale);
-    site.emit(group);
 
     const View result = groups.of_image(site.result(0));
-    Builder b(result);
+    Builder& b = site.add_loop(result);
     const auto load = [&](const View& view) { return b.load(groups.everywhere(view)); };
     b.store(result, add_product(add_product(load(offset), centred(b), load(slope)),
                                 b.load(from_above), load(factor)));
-    site.emit(b);
   }
   if (!site.returns(1) && !site.returns(2)) return;
   sum_over(

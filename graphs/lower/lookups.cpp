@@ -6,10 +6,9 @@ namespace {
 
 void embedding(Site& site) {
   const View& indices = site.tensor(1);
-  Builder builder(site.result(), only(site.result(), -1));
+  Builder& builder = site.add_loop(site.result(), only(site.result(), -1));
   const Value row = builder.load(unsqueezed(indices, indices.sizes.size()));
   builder.store(site.result(), builder.gather(site.tensor(0), row));
-  site.emit(builder);
 }
 
 // Atomic additions need no sort. In 16 bits they would round at each, where ATen rounds once.
@@ -20,11 +19,10 @@ void embedding_backward(Site& site) {
   need(!site.node().math.deterministic && !site.flag(4) &&
        table.dtype == loops::widened(table.dtype) && gradient.sizes.size() == rows.sizes.size());
   fill(site, table, 0);
-  Builder builder(gradient, only(gradient, -1));
+  Builder& builder = site.add_loop(gradient, only(gradient, -1));
   const Value row = builder.load(rows);
   builder.scatter_add(table, row, builder.load(gradient),
                       apply(Op::ne, {row, row.like(site.number(3))}));
-  site.emit(builder);
 }
 
 // The dimension of a gather or a scatter that has one index for each row along it.
@@ -44,17 +42,16 @@ Value checked_index(const Site& site, Builder& builder) {
 }
 
 void gather(Site& site) {
-  Builder builder(site.tensor(0), indexed_rows(site));
+  Builder& builder = site.add_loop(site.tensor(0), indexed_rows(site));
   const Value index = checked_index(site, builder);
   builder.store(site.result(), pick(builder.load(site.tensor(0)), index));
-  site.emit(builder);
 }
 
 // It writes whole rows, which lets it join the zeros before it and what reads them.
 Rule scatter(bool adds) {
   return [=](Site& site) {
     need(loops::is_floating(site.result().dtype));
-    Builder builder(site.result(), indexed_rows(site));
+    Builder& builder = site.add_loop(site.result(), indexed_rows(site));
     const Value old = builder.load(site.tensor(0));
     const View* source = site.node().arguments[3].get<View>();
     need(source == nullptr || source->sizes == site.tensor(2).sizes);
@@ -62,7 +59,6 @@ Rule scatter(bool adds) {
     const Value index = checked_index(site, builder);
     builder.store(site.result(),
                   where(apply(Op::eq, {builder.column(), index}), adds ? old + given : given, old));
-    site.emit(builder);
   };
 }
 

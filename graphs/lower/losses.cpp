@@ -17,9 +17,8 @@ void reduce(Site& site, int64_t reduction, const std::function<Value(Value, Valu
     return std::vector{formula(b.load(input).to(result.dtype), b.load(site.tensor(1)))};
   };
   if (reduction == none || input.sizes.empty()) {
-    Builder builder(result);
+    Builder& builder = site.add_loop(result);
     builder.store(result, losses(builder)[0]);
-    site.emit(builder);
     return;
   }
   sum_over(site, input, std::vector(input.sizes.size(), true), losses,
@@ -38,11 +37,10 @@ void squared_error(Site& site) {
 void squared_error_backward(Site& site) {
   const auto count = static_cast<double>(site.tensor(1).numel());
   const DType type = site.result().dtype;
-  Builder b(site.result());
+  Builder& b = site.add_loop(site.result());
   const Value error = (b.load(site.tensor(1)) - b.load(site.tensor(2))).to(type);
   const Value factor = error.like(site.integer(3) == mean ? 2 / count : 2).to(type);
   b.store(site.result(), (error * factor).to(type) * b.load(site.tensor(0)));
-  site.emit(b);
 }
 
 // Some of ATen's kernels for Huber's loss round a positive number to the result's 16 bits, and some
@@ -75,12 +73,11 @@ Rule huber_backward(bool divides) {
     const double limit = unaffected_by_rounding(site, site.number(4));
     const double count = site.integer(3) == mean ? static_cast<double>(site.tensor(1).numel()) : 1;
     const double factor = unaffected_by_rounding(site, 1 / count) / (divides ? limit : 1);
-    Builder b(site.result());
+    Builder& b = site.add_loop(site.result());
     const Value error = b.load(site.tensor(1)) - b.load(site.tensor(2));
     const Value slope =
         apply(Op::minimum, {apply(Op::maximum, {error, error.like(-limit)}), error.like(limit)});
     b.store(site.result(), slope * factor * b.load(site.tensor(0)));
-    site.emit(b);
   };
 }
 
@@ -114,13 +111,12 @@ void class_loss(Site& site) {
         [&](Builder& b, const std::vector<Value>& sums) { b.store(site.result(1), sums[0]); });
   }
 
-  Builder rows(input, {false, true});
+  Builder& rows = site.add_loop(input, {false, true});
   const Value label = rows.load(unsqueezed(labels, 1));
   rows.require(apply(Op::logical_or,
                      {rows.is_column(label), apply(Op::logical_not, {counts(label, ignored)})}));
   const Value loss = -pick(rows.load(input), label);
   rows.store(unsqueezed(losses, 1), where(counts(label, ignored), loss, loss.like(0)));
-  site.emit(rows);
   if (reduction == none) return;
 
   sum_over(
@@ -133,14 +129,13 @@ void class_loss(Site& site) {
 void class_loss_backward(Site& site) {
   const View& result = site.result();
   need(result.sizes.size() == 2 && site.tensor(2).sizes.size() == 1 && !site.given(3));
-  Builder b(result, {false, true});
+  Builder& b = site.add_loop(result, {false, true});
   const View& above = site.tensor(0);
   const Value label = b.load(unsqueezed(site.tensor(2), 1));
   Value share = -b.load(unsqueezed(above, above.sizes.size()));
   if (site.integer(4) == mean) share = share / b.load(site.tensor(6));
   share = where(counts(label, site.number(5)), share, share.like(0));
   b.store(result, where(apply(Op::eq, {b.column(), label}), share, share.like(0)));
-  site.emit(b);
 }
 
 const RegisterRules loss_table({

@@ -30,8 +30,9 @@ std::vector<loops::Loop> try_lowering(const Node& node, Program& program, bool o
   try {
     lower::Site site(node, program, on_cpu);
     (*rule)(site);
-    lower::need(writes_all(site.emitted(), node, program));
-    return std::move(site.emitted());
+    std::vector<loops::Loop> made = site.finish();
+    lower::need(writes_all(made, node, program));
+    return made;
   } catch (const lower::Declined&) {
     program.buffers.resize(buffers);
     return {};
@@ -40,16 +41,14 @@ std::vector<loops::Loop> try_lowering(const Node& node, Program& program, bool o
 
 // Writes each ATen call that a rule covers as loops, one to a call.
 Program lower_to_loops(Program program, const PassOptions& options) {
-  std::vector<Node> nodes;
-  for (Node& node : program.nodes) {
+  for (Node& node : std::exchange(program.nodes, {})) {
     const std::vector<loops::Loop> made = try_lowering(node, program, options.target.is_cpu);
     for (const loops::Loop& loop : made) {
-      nodes.push_back(loops::make_call({loop}, node));
-      nodes.back().fence = node.fence && &loop == &made.back();
+      program.nodes.push_back(loops::make_call({loop}, node));
+      program.nodes.back().fence = node.fence && &loop == &made.back();
     }
-    if (made.empty()) nodes.push_back(std::move(node));
+    if (made.empty()) program.nodes.push_back(std::move(node));
   }
-  program.nodes = std::move(nodes);
   return program;
 }
 

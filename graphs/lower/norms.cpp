@@ -35,7 +35,7 @@ Rule row_norm(bool centres) {
     const View& input = site.tensor(0);
     const std::vector<bool> marked = last_dimensions(input, site.integers(1).size());
     const size_t eps_place = centres ? 4 : 3;
-    Builder b(input, marked);
+    Builder& b = site.add_loop(input, marked);
     Value x = b.load(input);
     Value square;
     if (centres) {
@@ -59,7 +59,6 @@ Rule row_norm(bool centres) {
       y = y * b.load(site.tensor(2));
     }
     b.store(site.result(0), y);
-    site.emit(b);
   };
 }
 
@@ -74,12 +73,11 @@ Rule row_norm_backward(bool centres) {
       return (centres ? b.load(input) - b.load(centre) : b.load(input)) * b.load(scale);
     };
     if (site.returns(0)) {
-      Builder b(input, marked);
+      Builder& b = site.add_loop(input, marked);
       Value above = b.load(site.tensor(0));
       if (site.given(weight)) above = above * b.load(site.tensor(weight));
       const Value below = add_product(above, normed(b), -row_mean(above * normed(b)));
       b.store(site.result(0), (centres ? below - row_mean(above) : below) * b.load(scale));
-      site.emit(b);
     }
     if (!site.returns(1) && !site.returns(2)) return;
     marked.flip();
@@ -186,14 +184,12 @@ void batch_norm(Site& site) {
           track(b, running_variance, variance * (count / (count - 1)));
         });
   } else {
-    Builder b(centre);
+    Builder& b = site.add_loop(centre);
     finish(b, channels.argument(b, running_mean, 0), channels.argument(b, running_variance, 1));
-    site.emit(b);
   }
-  Builder b(site.result(0));
+  Builder& b = site.add_loop(site.result(0));
   b.store(site.result(0), add_product(channels.argument(b, bias, 0), b.load(input) - b.load(centre),
                                       b.load(factor)));
-  site.emit(b);
   if (site.returns(3)) fill(site, site.result(3), 0);  // only cuDNN's backward would read it
 }
 
@@ -234,12 +230,11 @@ Rule batch_norm_backward(bool of_cudnn) {
           b.store(slope, sums[1] * scale * scale * by / -channels.count());
         });
     if (!site.returns(0)) return;
-    Builder b(site.result(0));
+    Builder& b = site.add_loop(site.result(0));
     b.store(site.result(0),
             trains ? add_product(add_product(b.load(offset), centred(b), b.load(slope)),
                                  b.load(above), b.load(factor))
                    : b.load(above) * b.load(factor));
-    site.emit(b);
   };
 }
 

@@ -60,11 +60,10 @@ Rule of_whole_rows(const std::function<Value(const Site&, Value)>& formula) {
   return [=](Site& site) {
     const View& input = site.tensor(0);
     const std::vector<bool> marked = listed(site, 1);
-    Builder builder(input, marked);
+    Builder& builder = site.add_loop(input, marked);
     need(input.dtype == site.result().dtype && has_rows_along(input, marked) &&
          suits_whole_rows(builder.loop()));
     builder.store(spread(site.result(), input.sizes, marked), formula(site, builder.load(input)));
-    site.emit(builder);
   };
 }
 
@@ -94,10 +93,9 @@ Value log_sum_exp(const Site& /*site*/, Value x) {
 Rule along_a_dimension(size_t tensors, const std::function<Value(Value, Value)>& formula) {
   return [=](Site& site) {
     const View& result = site.result();
-    Builder builder(result, only(result, site.integer(tensors)));
+    Builder& builder = site.add_loop(result, only(result, site.integer(tensors)));
     builder.store(result,
                   formula(builder.load(site.tensor(0)), builder.load(site.tensor(tensors - 1))));
-    site.emit(builder);
   };
 }
 
@@ -139,9 +137,8 @@ Rule thin_matmul(bool biased) {
       b.store(result, biased ? sum + b.load(site.tensor(0)) : sum);
     };
     if (left.sizes[1] == 1) {
-      Builder builder(result);
+      Builder& builder = site.add_loop(result);
       store(builder, builder.load(left) * builder.load(right));
-      site.emit(builder);
       return;
     }
     need(std::ranges::min(result.sizes) == 1);

@@ -36,21 +36,19 @@ class Windows {
   int64_t area() const { return size_[0] * size_[1]; }
 
   void spread(Site& site, double divisor) const {
-    Builder builder(large_);
+    Builder& builder = site.add_loop(large_);
     builder.store(large_, builder.load(small_) / divisor);
-    site.emit(builder);
   }
 
   void sum(Site& site, double divisor) const {
     need(area() <= largest_window);
-    Builder builder(small_);
+    Builder& builder = site.add_loop(small_);
     const auto pixel = [&](int64_t i) {
       return builder.load(narrowed(narrowed(large_, 3, i / size_[1], 1), 5, i % size_[1], 1));
     };
     Value total = pixel(0);
     for (int64_t i = 1; i < area(); ++i) total = total + pixel(i);
     builder.store(small_, total / divisor);
-    site.emit(builder);
   }
 
  private:

@@ -61,10 +61,13 @@ const View& Site::result(size_t index) const {
   return tensor(0);
 }
 
-void Site::emit(const Builder& builder) {
-  loops::Loop& loop = loops_.emplace_back(builder.loop());
-  loop.prune();
-  need(is_sound(loop));
+std::vector<loops::Loop> Site::finish() const {
+  std::vector<loops::Loop> all = mapped(builders_, &Builder::loop);
+  for (loops::Loop& loop : all) {
+    loop.prune();
+    need(is_sound(loop));
+  }
+  return all;
 }
 
 size_t dimension(int64_t given, size_t rank) {
@@ -121,15 +124,13 @@ void fill(Site& site, const View& tensor, double number) {
   need(loops::is_floating(tensor.dtype) || std::isfinite(number));
   if (tensor.dtype == DType::boolean) number = number != 0 ? 1 : 0;
   if (!loops::is_floating(tensor.dtype)) number = std::trunc(number) + 0.0;  // never -0
-  Builder builder(tensor);
+  Builder& builder = site.add_loop(tensor);
   builder.store(tensor, builder.constant(number, loops::widened(tensor.dtype)));
-  site.emit(builder);
 }
 
 void copy(Site& site, const View& to, const View& from) {
-  Builder builder(to);
+  Builder& builder = site.add_loop(to);
   builder.store(to, builder.load(from));
-  site.emit(builder);
 }
 
 }  // namespace stepgraph::lower

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <string>
 
@@ -36,9 +37,17 @@ class Site {
   View temporary(DType dtype, const std::vector<int64_t>& sizes) {
     return program_.add_temporary(dtype, sizes);
   }
-  void emit(const Builder& builder);
 
-  std::vector<loops::Loop>& emitted() { return loops_; }
+  /// Starts a loop, with Builder's arguments. The loops run in the order in which they are started.
+  Builder& add_loop(const View& tensor) { return builders_.emplace_back(tensor); }
+  Builder& add_loop(const View& tensor, const std::vector<bool>& marked) {
+    return builders_.emplace_back(tensor, marked);
+  }
+  Builder& add_loop(const std::vector<int64_t>& sizes, std::vector<int> order, int64_t columns) {
+    return builders_.emplace_back(sizes, std::move(order), columns);
+  }
+  /// After the rule. Declines unless all of them are sound.
+  std::vector<loops::Loop> finish() const;
 
  private:
   template <typename T>
@@ -50,7 +59,7 @@ class Site {
   const Node& node_;
   Program& program_;
   bool on_cpu_;
-  std::vector<loops::Loop> loops_;
+  std::list<Builder> builders_;
 };
 
 using Rule = std::function<void(Site&)>;

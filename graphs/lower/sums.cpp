@@ -49,28 +49,26 @@ void add_partials(Site& site, View tensor, const std::vector<bool>& marked, int6
     tensor.sizes[i] = 1;
   }
   tensor.sizes[order.back()] = count;
-  Builder builder(tensor.sizes, order, count);
+  Builder& builder = site.add_loop(tensor.sizes, order, count);
   const auto total = [&](const View& partial) { return row_sum(builder.load_in_order(partial)); };
   finish(builder, mapped(partials, total));
-  site.emit(builder);
 }
 
 std::vector<View> sum_columns(Site& site, const View& tensor, int64_t kept, int64_t count,
                               const Terms& terms) {
-  Builder builder(tensor.sizes, memory_order(tensor), kept);
+  Builder& builder = site.add_loop(tensor.sizes, memory_order(tensor), kept);
   std::vector<View> partials;
   for (const Value term : terms(builder)) {
     const View partial = site.temporary(loops::widened(term.type()), {count, kept});
     builder.sum_columns(partial, term);
     partials.push_back(permuted(partial, {1, 0}));
   }
-  site.emit(builder);
   return partials;
 }
 
 std::vector<View> sum_pieces(Site& site, const View& tensor, const Pattern& pattern, int64_t length,
                              const Terms& terms) {
-  Builder builder(tensor.sizes, memory_order(tensor), length);
+  Builder& builder = site.add_loop(tensor.sizes, memory_order(tensor), length);
   std::vector<View> partials;
   for (const Value term : terms(builder)) {
     const View partial = site.temporary(loops::widened(term.type()),
@@ -80,7 +78,6 @@ std::vector<View> sum_pieces(Site& site, const View& tensor, const Pattern& patt
     builder.store_in_order(along_rows, row_sum(term));
     partials.push_back(permuted(partial, {1, 0, 2}));
   }
-  site.emit(builder);
   return partials;
 }
 
@@ -109,12 +106,11 @@ void sum_over(Site& site, const View& tensor, const std::vector<bool>& marked, c
       return;
     }
   }
-  Builder builder(tensor, marked);
+  Builder& builder = site.add_loop(tensor, marked);
   need(suits_whole_rows(builder.loop()));
   std::vector<Value> totals = terms(builder);
   for (Value& total : totals) total = row_sum(total);
   finish(builder, totals);
-  site.emit(builder);
 }
 
 }  // namespace stepgraph::lower

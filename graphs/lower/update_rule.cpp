@@ -3,10 +3,11 @@
 #include <bit>
 #include <map>
 
-#include <fmt/args.h>
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/loops/source.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -26,10 +27,8 @@ class Tracer {
   }
 
   std::vector<lower::Value> array(std::string_view name, int size) {
-    std::vector<lower::Value> values;
-    values.reserve(size);
-    for (int i = 0; i < size; ++i) values.push_back(scalar(fmt::format("{}[{}]", name, i)));
-    return values;
+    return mapped(index_range(0, size),
+                  [&](int i) { return scalar(fmt::format("{}[{}]", name, i)); });
   }
 
   // It computes in the type T.
@@ -52,9 +51,7 @@ class Tracer {
   std::string expression(const loops::Instruction& value) const {
     if (value.op == loops::Op::load) return names_[value.view.buffer];
     if (value.op == loops::Op::constant) return fmt::format("T({:#})", value.number);
-    fmt::dynamic_format_arg_store<fmt::format_context> operands;
-    for (const int operand : value.arguments) operands.push_back(fmt::format("v{}", operand));
-    return fmt::vformat(info(value.op).cuda, operands);
+    return loops::arithmetic(value);
   }
 
   lower::Builder builder_{View{.sizes = {1}, .strides = {1}}};

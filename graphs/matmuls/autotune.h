@@ -1,4 +1,5 @@
 // A pass lists other ways to do some of a program's calls, and the fastest takes their place.
+// tiles.cpp estimates which tiles are worth timing.
 #pragma once
 
 #include <vector>
@@ -13,6 +14,29 @@ using fusion::window;
 using loops::Instruction;
 using loops::Loop;
 using loops::Op;
+
+/// What a launch adds to a chain of kernels, in the unit of `Tiled::microseconds`.
+inline constexpr double launch_microseconds = 0.7;
+
+struct Tiled {
+  Loop loop;
+  double microseconds = 0;  ///< a rough estimate for a large GPU, without the launch
+};
+
+/// 0 leaves a size free.
+struct Wanted {
+  int rows = 0;
+  int columns = 0;
+  int warps = 0;
+  double crowd = 1;  ///< the work of the whole kernel over that of this loop
+};
+
+/// The loop with each shape of tile that suits it, the likeliest to win first. None for a matmul
+/// that is too large.
+std::vector<Tiled> tilings(const Loop& loop, const Wanted& wanted = {});
+
+/// For a loop with any tile, or none.
+double estimate(const Loop& loop, double crowd = 1);
 
 /// One call in place of some entries.
 struct Candidate {

@@ -5,7 +5,6 @@
 
 #include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/tiles.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/support/numbers.h"
 

@@ -6,7 +6,6 @@
 #include "stepgraph/graphs/fusion/update_parts.h"
 #include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/tiles.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 

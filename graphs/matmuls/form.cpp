@@ -2,7 +2,6 @@
 
 #include "stepgraph/graphs/lower/builder.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/tiles.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/support/environment.h"

@@ -4,7 +4,6 @@
 #include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/loops/tiling.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
-#include "stepgraph/graphs/matmuls/tiles.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/support/mapped.h"
 

@@ -1,19 +1,15 @@
-#include "stepgraph/graphs/matmuls/tiles.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
 
 #include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/loops/tiling.h"
+#include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph::matmuls {
 namespace {
 
-using loops::Instruction;
-using loops::Loop;
-using loops::Op;
 using loops::Tile;
 
 // An H100, roughly. Rates are for one multiprocessor and one cycle.

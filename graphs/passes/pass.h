@@ -41,11 +41,15 @@ struct PassOptions {
 using PassFunction = std::function<Program(Program, const PassOptions&)>;
 
 /// By name. The passes fill it as the library loads.
-std::map<std::string, PassFunction, std::less<>>& registered_passes();
+inline std::map<std::string, PassFunction, std::less<>>& registered_passes() {
+  static std::map<std::string, PassFunction, std::less<>> passes;
+  return passes;
+}
 
 struct RegisterPass {
-  RegisterPass(std::string name, PassFunction run);
-  RegisterPass(std::string name, Program (*run)(Program));
+  RegisterPass(const char* name, PassFunction run) { registered_passes()[name] = std::move(run); }
+  RegisterPass(const char* name, Program (*run)(Program))
+      : RegisterPass(name, [run](Program program, auto&) { return run(std::move(program)); }) {}
 };
 
 }  // namespace stepgraph

@@ -107,22 +107,15 @@ void Loop::add_effects(const Loop& other, const std::vector<int>& numbers) {
   }
 }
 
-std::vector<bool> Loop::sources_of(const std::vector<int>& wanted) const {
+void Loop::prune() {
   std::vector<bool> needed(values.size());
-  for (const int value : wanted) needed[value] = true;
+  for (const Instruction& effect : effects) {
+    for (const int argument : effect.arguments) needed[argument] = true;
+  }
   for (size_t value = values.size(); value-- > 0;) {
     if (!needed[value]) continue;
     for (const int argument : values[value].arguments) needed[argument] = true;
   }
-  return needed;
-}
-
-void Loop::prune() {
-  std::vector<int> wanted;
-  for (const Instruction& effect : effects) {
-    wanted.insert(wanted.end(), effect.arguments.begin(), effect.arguments.end());
-  }
-  const std::vector<bool> needed = sources_of(wanted);
   std::vector<int> numbers(values.size());
   std::vector<Instruction> kept;
   for (size_t value = 0; value < values.size(); ++value) {

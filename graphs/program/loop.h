@@ -71,8 +71,6 @@ struct Loop {
   const Instruction& right() const { return values[matmul()->arguments[1]]; }
   /// For each value, whether it is the same all along a row. It needs `columns`.
   std::vector<bool> per_row() const;
-  /// Marks these values and all that they are computed from.
-  std::vector<bool> sources_of(const std::vector<int>& wanted) const;
 
   /// Visits the instructions that read or write memory: the values, then the effects.
   void for_each_access(const std::function<void(const Instruction&)>& visit) const;

@@ -16,6 +16,29 @@ std::string list_text(const Items& items) {
   return text;
 }
 
+std::string text_of(const loops::Instruction& instruction) {
+  std::string text = fmt::format("{}.{}", info(instruction.op).name, name_of(instruction.type));
+  if (instruction.op == loops::Op::constant) return text + fmt::format("({})", instruction.number);
+  if (instruction.arguments.empty()) return text;
+  return text + fmt::format("(v{})", fmt::join(instruction.arguments, ",v"));
+}
+
+// Without its views, in the form that docs/fusion.md describes.
+std::string text_of(const loops::Loop& loop) {
+  std::string text = loop.columns > 0 ? fmt::format("{}x{}", loop.rows(), loop.columns)
+                                      : std::to_string(loop.elements);
+  if (const auto [rows, columns, across, splits] = loop.tile; rows > 0) {
+    text += fmt::format(" tile({},{},{},{})", rows, columns, across, splits);
+  }
+  if (loop.follows) text += " follows";
+  if (loop.early) text += " early";
+  for (size_t i = 0; i < loop.values.size(); ++i) {
+    text += fmt::format(" v{}={}", i, text_of(loop.values[i]));
+  }
+  for (const loops::Instruction& effect : loop.effects) text += " " + text_of(effect);
+  return text;
+}
+
 struct ValueText {
   std::string operator()(std::monostate) const { return "none"; }
   std::string operator()(UndefinedTensor) const { return "undefined"; }
@@ -42,7 +65,7 @@ struct ValueText {
 
   std::string operator()(const LoopBody& body) const {
     std::string text;
-    for (const loops::Loop& loop : *body) text += (text.empty() ? "" : ";") + loops::to_text(loop);
+    for (const loops::Loop& loop : *body) text += (text.empty() ? "" : ";") + text_of(loop);
     return '"' + text + '"';
   }
 

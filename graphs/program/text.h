@@ -18,11 +18,6 @@ std::string to_text(const View& view);
 /// The inverse of `to_text`. Throws InputError with the line.
 Program parse_program(std::string_view text);
 
-namespace loops {
-/// Without its views.
-std::string to_text(const Loop& loop);
-}  // namespace loops
-
 /// The words that follow a call in the text form.
 inline constexpr std::array<std::pair<std::string_view, Effect>, 3> effect_words{{
     {"collective", Effect::collective},

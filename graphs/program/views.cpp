@@ -26,10 +26,8 @@ std::optional<std::pair<int64_t, int64_t>> range_within(const View& view, int64_
 
 }  // namespace
 
-View contiguous_view(int buffer, DType dtype, std::vector<int64_t> sizes) {
-  View view{.buffer = buffer, .dtype = dtype, .strides = contiguous_strides(sizes)};
-  view.sizes = std::move(sizes);
-  return view;
+View contiguous_view(int buffer, DType dtype, const std::vector<int64_t>& sizes) {
+  return {buffer, dtype, sizes, contiguous_strides(sizes)};
 }
 
 View coalesced(const View& view) {
@@ -82,10 +80,6 @@ std::vector<int> memory_order(const View& view) {
   std::ranges::stable_sort(sorted, std::greater(), [&](int i) { return view.strides[i]; });
   for (size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
   return order;
-}
-
-bool is_dense(const View& view) {
-  return coalesced(permuted(view, memory_order(view))).strides == std::vector<int64_t>{1};
 }
 
 bool is_plain(const View& view) {

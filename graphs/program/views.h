@@ -9,7 +9,7 @@
 
 namespace stepgraph {
 
-View contiguous_view(int buffer, DType dtype, std::vector<int64_t> sizes);
+View contiguous_view(int buffer, DType dtype, const std::vector<int64_t>& sizes);
 
 /// The same elements in the same order, in the fewest dimensions: one or more. Two views reach the
 /// same element at each count if and only if these are equal.
@@ -24,9 +24,6 @@ std::optional<View> expanded(const View& view, const std::vector<int64_t>& sizes
 
 /// The dimensions from the largest stride to the smallest.
 std::vector<int> memory_order(const View& view);
-
-/// Whether it reaches each element of one stretch of memory once.
-bool is_dense(const View& view);
 
 /// The elements that it reaches, counting a broadcast one once.
 int64_t distinct_elements(const View& view);

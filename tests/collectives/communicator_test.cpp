@@ -1,7 +1,7 @@
 // The contract that every back end keeps.
 #include <thread>
 
-#include "stepgraph/collectives/backends/nccl.h"
+#include "stepgraph/collectives/backends/nccl_setup.h"
 #include "stepgraph/collectives/differentiable.h"
 #include "stepgraph/executor/compile.h"
 #include "stepgraph/tests/collectives/group.h"

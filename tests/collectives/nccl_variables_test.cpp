@@ -1,5 +1,5 @@
-#include "stepgraph/collectives/backends/nccl_variables.h"
-
+#include "stepgraph/collectives/backends/nccl_setup.h"
+#include "stepgraph/collectives/rendezvous/sockets.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/tests/support/testing.h"
 
@@ -24,7 +24,7 @@ TEST(NcclVariables, LoopbackIsForRanksOnOneMachineWhereverTheStoreIs) {
 }
 
 TEST(NcclVariables, BuffersAreNotRegisteredInGraphs) {
-  const RankSetup other = RankSetup::decode(RankSetup::of_this_process({"\n\0id", 4}).encode());
+  const RankSetup other = RankSetup::decode(RankSetup{machine_id(), {"\n\0id", 4}}.encode());
   EXPECT_EQ(other.gpu, std::string("\n\0id", 4));
   EXPECT_THAT(nccl_variables({.size = 2}, {two_machines[0], other}, false),
               Contains(Pair("NCCL_GRAPH_REGISTER", "0")));

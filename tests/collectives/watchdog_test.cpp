@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "stepgraph/collectives/watchdog/patience.h"
+#include "stepgraph/collectives/watchdog/waiting.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/tests/support/testing.h"
 

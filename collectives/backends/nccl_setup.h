@@ -1,3 +1,4 @@
+// What is settled before NCCL starts.
 #pragma once
 
 #include <map>
@@ -8,12 +9,13 @@
 
 namespace stepgraph {
 
+/// Throws CollectiveError if `version`, in ncclGetVersion's code, is too old to be captured.
+void require_capturable_nccl(int version);
+
 /// What the ranks tell each other before NCCL starts.
 struct RankSetup {
   std::string machine;  ///< machine_id()
   std::string gpu;      ///< its UUID
-
-  static RankSetup of_this_process(std::string gpu);
 
   std::string encode() const;
   static RankSetup decode(const std::string& text);

@@ -1,11 +1,24 @@
+// Pieces of CUDA source, from a type's name up to a loop's function.
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "stepgraph/graphs/loops/chain.h"
 #include "stepgraph/graphs/loops/tiling.h"
 
 namespace stepgraph::loops {
+
+std::string_view cuda_type(DType dtype);
+
+/// A constant of this type, bit for bit.
+std::string literal(double number, DType type);
+
+/// How far element `count` of a view lies from its first.
+std::string offset_of(const View& view, std::string_view count);
+
+/// A value that needs no memory and no other thread. Value N is the variable vN.
+std::string arithmetic(const Instruction& value);
 
 /// The body of a device function that runs a sound loop's share for one block. It has `block`, and
 /// `operands`: the address of each access's first element. It calls `wait` before it touches what

@@ -1,17 +1,21 @@
-#include "stepgraph/collectives/backends/nccl_variables.h"
+#include "stepgraph/collectives/backends/nccl_setup.h"
 
 #include <set>
-#include <utility>
 
 #include <fmt/format.h>
+#include <nccl.h>
 
-#include "stepgraph/collectives/common/gpus.h"
-#include "stepgraph/collectives/rendezvous/sockets.h"
+#include "stepgraph/support/error.h"
 
 namespace stepgraph {
 
-RankSetup RankSetup::of_this_process(std::string gpu) {
-  return {machine_id(), std::move(gpu)};
+void require_capturable_nccl(int version) {
+  if (version >= NCCL_VERSION(2, 9, 6)) return;
+  const int major_unit = version < 10000 ? 1000 : 10000;  // the code grew a digit in 2.9
+  throw CollectiveError(
+      fmt::format("NCCL {}.{}.{} cannot be captured in a CUDA graph. Use 2.9.6 or later, such as "
+                  "the one that comes with torch.",
+                  version / major_unit, version % major_unit / 100, version % 100));
 }
 
 std::string RankSetup::encode() const {
