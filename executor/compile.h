@@ -46,9 +46,10 @@ T argument_as(const c10::IValue& value) {
   }
 }
 
-template <typename... Parameters, typename Step>
-std::vector<at::Tensor> call_with(Step& step, const Inputs& inputs) {
-  using Types = std::tuple<Parameters...>;
+template <typename Step, typename Result, typename... Parameters>
+std::vector<at::Tensor> call_as(Step& step, const Inputs& inputs,
+                                std::type_identity<std::function<Result(Parameters...)>>) {
+  using Types = std::tuple<std::remove_cvref_t<Parameters>...>;
   if constexpr (std::is_same_v<Types, std::tuple<Inputs>>) {
     return outputs_of(step, Inputs(inputs));
   } else if constexpr (std::is_same_v<Types, std::tuple<std::vector<at::Tensor>>> ||
@@ -60,22 +61,16 @@ std::vector<at::Tensor> call_with(Step& step, const Inputs& inputs) {
                        " arguments, and the example has " + std::to_string(inputs.size()) + ".");
     }
     return [&]<size_t... index>(std::index_sequence<index...>) {
-      return outputs_of(step, argument_as<Parameters>(inputs[index])...);
+      return outputs_of(step, argument_as<std::remove_cvref_t<Parameters>>(inputs[index])...);
     }(std::index_sequence_for<Parameters...>());
   }
-}
-
-template <typename Step, typename Result, typename... Parameters>
-std::vector<at::Tensor> call_as(Step& step, const Inputs& inputs,
-                                std::type_identity<std::function<Result(Parameters...)>>) {
-  return call_with<std::remove_cvref_t<Parameters>...>(step, inputs);
 }
 
 // For a lambda with `auto` parameters: the first number of tensors that it takes, from two up.
 template <typename Step, typename... Tensors>
 std::vector<at::Tensor> call_generic(Step& step, const Inputs& inputs) {
   if constexpr (std::is_invocable_v<Step&, Tensors&...>) {
-    return call_with<Tensors...>(step, inputs);
+    return call_as(step, inputs, std::type_identity<std::function<void(Tensors...)>>());
   } else {
     static_assert(sizeof...(Tensors) < 8, "Write out the types of the step's parameters.");
     if constexpr (sizeof...(Tensors) < 8) {

@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "stepgraph/executor/batch_source.h"
 #include "stepgraph/executor/common/comparison.h"
 #include "stepgraph/executor/common/inputs.h"
 #include "stepgraph/executor/common/options.h"

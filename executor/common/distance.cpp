@@ -13,6 +13,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -93,9 +94,7 @@ Distances distances_of(const std::vector<Pair>& pairs) {
   Distances found;
   if (pairs.empty()) return found;
   const c10::NoGradGuard no_grad;
-  std::vector<at::Tensor> products(pairs.size());
-  std::ranges::transform(pairs, products.begin(), inner_products);
-  const at::Tensor table = at::stack(products).cpu();
+  const at::Tensor table = at::stack(mapped(pairs, inner_products)).cpu();
   for (size_t i = 0; i < pairs.size(); ++i) {
     const double* row = table.const_data_ptr<double>() + 3 * i;
     const double size = found.sizes.emplace_back(std::sqrt(row[2]));

@@ -8,6 +8,7 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/collectives/engine/engine.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 
@@ -66,10 +67,7 @@ std::vector<Comparison> worst_of_ranks(const std::vector<Comparison>& own,
   std::multimap<size_t, Comparison> in_order;
   for (const auto& [what, entry] : greatest(entries, communicators))
     in_order.emplace(entry[3].get<size_t>(), entry[4].get<Comparison>());
-  std::vector<Comparison> worst;
-  worst.reserve(in_order.size());
-  for (const auto& [place, one] : in_order) worst.push_back(one);
-  return worst;
+  return mapped(in_order, [](const auto& entry) { return entry.second; });
 }
 
 }  // namespace stepgraph

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <set>
-#include <unordered_set>
 
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
@@ -12,6 +11,7 @@
 
 #include "stepgraph/collectives/engine/engine.h"
 #include "stepgraph/graphs/program/own_calls.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
@@ -41,14 +41,6 @@ struct Claim {
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Claim, collectives, sends, receives, replicated, buckets, turns)
-
-std::vector<at::Tensor> distinct(std::vector<at::Tensor> tensors) {
-  std::unordered_set<const c10::TensorImpl*> seen;
-  std::erase_if(tensors, [&](const at::Tensor& tensor) {
-    return !seen.insert(tensor.unsafeGetTensorImpl()).second;
-  });
-  return tensors;
-}
 
 Claim claim_of(const DryRun::Use& use) {
   Claim claim{use.collectives, use.sends, use.receives};
@@ -190,10 +182,9 @@ void compare_collectives(const DryRun::Uses& uses, const Program& recorded,
     Claim own = claim_of(use);
     own.buckets = buckets_of(recorded, planned, id);
     own.turns = turns_of(uses);
-    std::vector<Claim> claims;
-    for (const std::string& text : engine.exchange(agreement_purpose, nlohmann::json(own).dump())) {
-      claims.push_back(nlohmann::json::parse(text).get<Claim>());
-    }
+    std::vector<Claim> claims =
+        mapped(engine.exchange(agreement_purpose, nlohmann::json(own).dump()),
+               [](const std::string& text) { return nlohmann::json::parse(text).get<Claim>(); });
     compare(claims, engine.membership());
   }
 }

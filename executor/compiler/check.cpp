@@ -10,7 +10,6 @@
 #include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/step_runs.h"
-#include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/median.h"
@@ -75,7 +74,7 @@ Checker::Checker(StepContext& context, Variant& variant, const std::vector<at::T
 }
 
 Checker::Outcome Checker::live_state() const {
-  Outcome now{.generators = states_of(variant_.bindings.generators)};
+  Outcome now{.generators = mapped(variant_.bindings.generators, GeneratorState::of)};
   for (size_t i = 0; i < state_count_; ++i) now.tensors.push_back(items_[i].tensor);
   return now;
 }
@@ -88,7 +87,7 @@ Checker::Outcome Checker::copy_of(Outcome outcome) const {
 
 void Checker::set_state(const Outcome& outcome) const {
   for (size_t i = 0; i < state_count_; ++i) items_[i].tensor.copy_(outcome.tensors[i]);
-  set_states(variant_.bindings.generators, outcome.generators);
+  for (const GeneratorState& generator : outcome.generators) generator.restore();
 }
 
 void Checker::with_outcome(const Run& run, const std::function<void(const Outcome&)>& use) const {
@@ -127,9 +126,9 @@ Checker::Run Checker::eager(std::optional<int> trial) const {
     std::vector<at::Tensor> outputs = runs->run(inputs, StepRuns::Mode::reference, [&](Call& call) {
       if (trial) nudge_arguments(call, lasts, rounding_.nudge, *trial);
     });
-    const std::vector<at::Tensor> drawn = states_of(variant_.bindings.generators);
+    const auto drawn = mapped(variant_.bindings.generators, GeneratorState::of);
     runs.reset();  // which puts the generators back
-    set_states(variant_.bindings.generators, drawn);
+    for (const GeneratorState& generator : drawn) generator.restore();
     const auto fits = [](const at::Tensor& output, const View& view) {
       return output.sizes() == view.sizes;
     };
@@ -159,7 +158,7 @@ void Checker::replay() {
   };
   with_outcome(run, [&](const Outcome& outcome) {
     errors_ = distances(outcome);
-    same_draws_ = std::ranges::equal(outcome.generators, expected_->generators, &at::Tensor::equal);
+    same_draws_ = std::ranges::all_of(expected_->generators, &GeneratorState::is_current);
   });
 }
 

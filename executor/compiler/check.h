@@ -10,6 +10,7 @@
 #include "stepgraph/executor/common/distance.h"
 #include "stepgraph/executor/compiler/rounding.h"
 #include "stepgraph/executor/compiler/state.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 
 namespace stepgraph {
 
@@ -39,7 +40,7 @@ class Checker {
   // The state, then what a run returned and the inputs that it wrote.
   struct Outcome {
     std::vector<at::Tensor> tensors;
-    std::vector<at::Tensor> generators;
+    std::vector<GeneratorState> generators;
   };
   using Run = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 

@@ -8,7 +8,6 @@
 #include <fmt/format.h>
 
 #include "stepgraph/executor/outside/anchor.h"
-#include "stepgraph/executor/outside/handles.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/shared_by_key.h"
@@ -51,13 +50,13 @@ void Gradients::begin_run() const {
   }
 }
 
-void Gradients::end_recorded_run(const Recorder& recorder) {
+void Gradients::end_recorded_run(const HasSeen& has_seen) {
   const c10::NoGradGuard no_grad;
   for (Entry& entry : entries_) {
     if (!entry.buffer) continue;
     const at::Tensor& buffer = entry.buffer->tensor;
     const at::Tensor& last = entry.leaf.grad();
-    entry.read = recorder.has_seen(buffer);
+    entry.read = has_seen(buffer);
     if (!last.defined()) {
       entry.end = End::cleared;
       if (entry.read) buffer.zero_();  // so that the next replay can start from none as it is

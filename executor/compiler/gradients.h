@@ -25,7 +25,7 @@ class Gradients {
 
   // Around each run of the step while compiling.
   void begin_run() const;
-  void end_recorded_run(const Recorder& recorder);
+  void end_recorded_run(const HasSeen& has_seen);
   /// After a run that was not recorded: does to the buffers what the graph does.
   void end_run() const;
   /// After the last recording: lets go of the buffers that the graph does not use.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,13 +10,19 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/common/ranks.h"
-#include "stepgraph/executor/compiler/trial.h"
+#include "stepgraph/executor/compiler/state.h"
+#include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/plan/search.h"
+#include "stepgraph/graphs/plan/timeline.h"
+#include "stepgraph/graphs/program/loop_ops.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/text.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/kernels/autotune_cache.h"
 #include "stepgraph/support/checksum.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
+#include "stepgraph/support/median.h"
 #include "stepgraph/support/stopwatch.h"
 
 namespace stepgraph {
@@ -29,92 +36,205 @@ namespace {
 
 using nlohmann::json;
 
-class Measurement {
- public:
-  Measurement(StepContext& context, Variant& variant, const BuildSettings& given,
-              const Build& build)
-      : context_(context), variant_(variant), given_(given), build_(build) {
-    const StreamOptions& streams = given.streams;
-    space_.given = {Topology::parallel, streams.max_streams, streams.side_priority,
-                    streams.comm_priority, given.bucket_bytes};
-    for (const auto& [id, use] : variant.uses) {
-      if (use.takes_part) communicators_.push_back(use.communicator);
+constexpr int most_replays = 250;  // in a burst
+constexpr double burst_seconds = 0.03;
+constexpr int bursts = 5;
+
+// The storages that a call reads without writing them.
+std::set<const void*> storages_read(const Recording& recorded) {
+  std::set<const void*> read;
+  for (const Node& node : recorded.program.nodes) {
+    for (const auto [buffer, writes] : accesses(node)) {
+      if (!writes && recorded.storages[buffer]) read.insert(recorded.storages[buffer].data());
     }
-    // Another bucket would add in another order.
-    const std::vector<Node>& nodes = variant.recorded.program.nodes;
-    const auto is_deterministic = [](const Node& node) { return node.math.deterministic; };
-    space_.has_collectives = !communicators_.empty();
-    space_.may_change_buckets = !on_any_rank(std::ranges::none_of(nodes, own_calls::reduces_many) ||
-                                             std::ranges::any_of(nodes, is_deterministic));
+  }
+  return read;
+}
+
+// An assertion, or an index that is made of floating-point numbers.
+bool may_fail_later(const Node& node) {
+  if (node.effect == Effect::other) return true;
+  if (node.op != "aten::_to_copy" && node.op != "aten::copy_") return false;
+  const bool in_place = node.op == "aten::copy_";
+  const View* from = node.arguments[in_place ? 1 : 0].get<View>();
+  const std::optional<View> to = in_place ? own_calls::view_at(node, 0) : node.results[0];
+  return from != nullptr && to && loops::is_floating(from->dtype) &&
+         loops::widened(to->dtype) == DType::i64;
+}
+
+bool on_any_rank(bool holds, const Communicators& communicators) {
+  return largest_of_ranks(holds ? 1 : 0, communicators) > 0;
+}
+
+// Builds a variant for a trial, replays it on the step's own state, and puts that back. All ranks
+// make the same calls.
+class TrialRuns {
+ public:
+  TrialRuns(StepContext& context, Variant& variant, const Communicators& communicators,
+            const Build& build)
+      : context_(context),
+        variant_(variant),
+        communicators_(communicators),
+        build_(build),
+        generators_(mapped(variant.bindings.generators, GeneratorState::of)),
+        takes_one_step_(on_any_rank(
+            std::ranges::any_of(variant.recorded.program.nodes, may_fail_later), communicators)) {
+    // An integer that the step moves on may be an index, which many replays would take out of
+    // range.
+    const std::set<const void*> read = storages_read(variant.recorded);
+    const auto save = [&](const at::Tensor& tensor, bool may_count) {
+      saved_.push_back({tensor, tensor.clone(), may_count && !tensor.is_floating_point()});
+    };
+    for (const state::Item& item : state::state_of(context, variant)) {
+      save(item.tensor, read.contains(item.tensor.storage().data()));
+    }
+    save(context.gates, false);
+    for (const at::Tensor& input : variant.inputs) inputs_.push_back(input.clone());
+    for (const int i : variant.bindings.written_inputs) {
+      save(inputs_[i], true);
+      save(variant.inputs[i], false);
+    }
   }
 
-  Measured run() && {
-    const AutotuneCache cache(context_.device.is_cuda());
-    const std::string key = cache_key();
-    const std::optional<std::string> found = cache.find(key);
-    json entry = found ? json::parse(*found) : json();
-    // Ranks may have other caches, so they compare what they remember.
-    const double checksum = crc32c(entry["result"].dump());
-    const bool differs = largest_of_ranks(checksum, communicators_) != checksum;
-    if (on_any_rank(!found || differs)) {
-      const SearchResult result = time_candidates();
-      entry = {{"result", result}, {"calls", calls_[result.candidate.bucket_bytes]}};
-      cache.store(key, entry.dump());
-    }
-    auto [candidate, trials] = entry["result"].get<SearchResult>();
-    entry["calls"].get_to(calls_[candidate.bucket_bytes]);
-    return {settings_of(candidate), std::move(trials)};
+  // In microseconds, on the slowest rank.
+  double time_replay(BuildSettings settings) const {
+    settings.timeline = false;
+    std::vector<double> times(takes_one_step_ ? 3 * bursts : bursts);
+    with_runner(std::move(settings), [&] {
+      replay(1);
+      const double guess = largest_of_ranks(replay(1), communicators_);
+      const auto count =
+          static_cast<int>(std::clamp<double>(burst_seconds / guess, 1, most_replays));
+      for (double& time : times) time = replay(takes_one_step_ ? 1 : count);
+    });
+    return 1e6 * largest_of_ranks(median(times), communicators_);
+  }
+
+  // This rank's microseconds for each node.
+  std::vector<double> time_calls(BuildSettings settings) const {
+    settings.timeline = true;
+    std::vector<std::vector<double>> samples;
+    with_runner(std::move(settings), [&] {
+      samples.resize(variant_.plan.program.nodes.size());
+      for (int burst = 0; burst < bursts; ++burst) {
+        replay(1);
+        const at::Tensor readings = variant_.bindings.clock.cpu();
+        const Timeline timeline = make_timeline(
+            variant_.plan, std::span(readings.const_data_ptr<int64_t>(), readings.numel()),
+            context_.device.is_cpu());
+        for (size_t node = 0; node < samples.size(); ++node) {
+          samples[node].push_back(
+              std::max(timeline.calls[node].time.length() - timeline.reading_us, 0.0));
+        }
+      }
+    });
+    return mapped(samples, median);
   }
 
  private:
-  bool on_any_rank(bool holds) const { return largest_of_ranks(holds ? 1 : 0, communicators_) > 0; }
+  struct Saved {
+    at::Tensor tensor;
+    at::Tensor before;
+    bool is_counter = false;
+  };
 
-  std::string cache_key() const {
-    std::string key =
-        fmt::format("topology for {}, {} s, without {}, {}\n", json(space_.given).dump(),
-                    given_.streams.budget_s, fmt::join(context_.options.passes.disabled, " "),
-                    context_.options.exclusive_weights);
-    for (const auto& group : communicators_)
-      key += fmt::format("rank {} of {}\n", group->rank(), group->size());
-    return key + to_text(variant_.recorded.program);
-  }
-
-  BuildSettings settings_of(const Candidate& candidate) {
-    BuildSettings settings = given_;
-    settings.bucket_bytes = candidate.bucket_bytes;
-    StreamOptions& streams = settings.streams;
-    streams.topology = candidate.topology;
-    streams.max_streams = candidate.max_streams;
-    streams.side_priority = candidate.side_priority;
-    streams.comm_priority = candidate.comm_priority;
-    if (candidate.measures_calls) streams.call_microseconds = calls_[candidate.bucket_bytes];
-    return settings;
-  }
-
-  SearchResult time_candidates() {
-    const TrialRuns runs(context_, variant_, communicators_, build_);
-    const Stopwatch watch;
-    const auto time = [&](const Candidate& candidate) {
-      if (candidate.measures_calls && !calls_.contains(candidate.bucket_bytes)) {
-        BuildSettings serial = given_;
-        serial.streams.topology = Topology::serial;
-        serial.bucket_bytes = candidate.bucket_bytes;
-        calls_[candidate.bucket_bytes] = runs.time_calls(serial);
-      }
-      return runs.time_replay(settings_of(candidate));
+  void with_runner(BuildSettings settings, const std::function<void()>& use) const {
+    settings.slots = most_replays + 1;
+    Arena arena = context_.arena;  // what a trial adds to it ends with the trial
+    const auto put_back = [&] {
+      restore();
+      variant_.runner.reset();
     };
-    return search(space_, time,
-                  [&] { return !on_any_rank(watch.seconds() >= given_.streams.budget_s); });
+    build_(settings, arena);
+    const OnCompileStream on_compile_stream(context_.device);
+    try {
+      use();
+    } catch (...) {
+      put_back();
+      throw;
+    }
+    put_back();
+  }
+
+  void restore() const {
+    for (const Saved& saved : saved_) saved.tensor.copy_(saved.before);
+    for (const GeneratorState& generator : generators_) generator.restore();
+  }
+
+  // From the state as it was. Returns the seconds that each took.
+  double replay(int count) const {
+    restore();
+    variant_.copies.before_replay();
+    if (context_.device.is_cuda()) c10::cuda::getCurrentCUDAStream().synchronize();
+    const std::vector<at::Tensor> outputs = make_outputs(variant_.plan.program, context_.device);
+    const Stopwatch watch;
+    for (int i = 0; i < count; ++i) {
+      for (const Saved& saved : saved_) {
+        if (saved.is_counter && i > 0) saved.tensor.copy_(saved.before);
+      }
+      state::launch_aside(variant_, inputs_, outputs);
+    }
+    state::await_launches(context_, variant_, "a trial of the measured topology");
+    return watch.seconds() / count;
   }
 
   StepContext& context_;
   Variant& variant_;
-  const BuildSettings& given_;
+  const Communicators& communicators_;
   const Build& build_;
-  Communicators communicators_;
-  SearchSpace space_;
-  std::map<int64_t, std::vector<double>> calls_;  // each node's time, by the size of buckets
+  std::vector<at::Tensor> inputs_;
+  std::vector<Saved> saved_;
+  std::vector<GeneratorState> generators_;
+  bool takes_one_step_;  // a later step on the same inputs might fail
 };
+
+SearchSpace search_space(const Program& recorded, const BuildSettings& given,
+                         const Communicators& communicators) {
+  const StreamOptions& streams = given.streams;
+  // Another bucket would add in another order.
+  const auto is_deterministic = [](const Node& node) { return node.math.deterministic; };
+  const bool keeps_buckets = std::ranges::none_of(recorded.nodes, own_calls::reduces_many) ||
+                             std::ranges::any_of(recorded.nodes, is_deterministic);
+  return {.given = {Topology::parallel, streams.max_streams, streams.side_priority,
+                    streams.comm_priority, given.bucket_bytes},
+          .has_collectives = !communicators.empty(),
+          .may_change_buckets = !on_any_rank(keeps_buckets, communicators)};
+}
+
+// Each node's time, by the size of buckets.
+using CallTimes = std::map<int64_t, std::vector<double>>;
+
+BuildSettings with_candidate(BuildSettings settings, const Candidate& candidate,
+                             const CallTimes& calls) {
+  settings.bucket_bytes = candidate.bucket_bytes;
+  StreamOptions& streams = settings.streams;
+  streams.topology = candidate.topology;
+  streams.max_streams = candidate.max_streams;
+  streams.side_priority = candidate.side_priority;
+  streams.comm_priority = candidate.comm_priority;
+  if (candidate.measures_calls) streams.call_microseconds = calls.at(candidate.bucket_bytes);
+  return settings;
+}
+
+// Returns the cache's entry: the result, and the calls' times for its size of buckets.
+json time_candidates(const TrialRuns& runs, const SearchSpace& space, const BuildSettings& given,
+                     const Communicators& communicators) {
+  CallTimes calls;
+  const Stopwatch watch;
+  const auto time = [&](const Candidate& candidate) {
+    if (candidate.measures_calls && !calls.contains(candidate.bucket_bytes)) {
+      BuildSettings serial = given;
+      serial.streams.topology = Topology::serial;
+      serial.bucket_bytes = candidate.bucket_bytes;
+      calls[candidate.bucket_bytes] = runs.time_calls(serial);
+    }
+    return runs.time_replay(with_candidate(given, candidate, calls));
+  };
+  const SearchResult result = search(space, time, [&] {
+    return !on_any_rank(watch.seconds() >= given.streams.budget_s, communicators);
+  });
+  return {{"result", result}, {"calls", calls[result.candidate.bucket_bytes]}};
+}
 
 }  // namespace
 
@@ -123,7 +243,32 @@ Measured measure_topology(StepContext& context, Variant& variant, const BuildSet
   if (const double seconds = given.streams.budget_s; std::isnan(seconds) || seconds < 0) {
     throw InputError(fmt::format("budget_s is {}. Choose 0 or more seconds.", seconds));
   }
-  return Measurement(context, variant, given, build).run();
+  Communicators communicators;
+  for (const auto& [id, use] : variant.uses) {
+    if (use.takes_part) communicators.push_back(use.communicator);
+  }
+  const SearchSpace space = search_space(variant.recorded.program, given, communicators);
+
+  const AutotuneCache cache(context.device.is_cuda());
+  std::string key = fmt::format(
+      "topology for {}, {} s, without {}, {}\n", json(space.given).dump(), given.streams.budget_s,
+      fmt::join(context.options.passes.disabled, " "), context.options.exclusive_weights);
+  for (const auto& group : communicators)
+    key += fmt::format("rank {} of {}\n", group->rank(), group->size());
+  key += to_text(variant.recorded.program);
+  const std::optional<std::string> found = cache.find(key);
+  json entry = found ? json::parse(*found) : json();
+  // Ranks may have other caches, so they compare what they remember.
+  const double checksum = crc32c(entry["result"].dump());
+  const bool differs = largest_of_ranks(checksum, communicators) != checksum;
+  if (on_any_rank(!found || differs, communicators)) {
+    entry = time_candidates(TrialRuns(context, variant, communicators, build), space, given,
+                            communicators);
+    cache.store(key, entry.dump());
+  }
+  auto [candidate, trials] = entry["result"].get<SearchResult>();
+  const CallTimes calls{{candidate.bucket_bytes, entry["calls"].get<std::vector<double>>()}};
+  return {with_candidate(given, candidate, calls), std::move(trials)};
 }
 
 }  // namespace stepgraph

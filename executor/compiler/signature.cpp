@@ -18,27 +18,12 @@ bool is_plain_tensor(const c10::IValue& value) {
          !tensor.requires_grad();
 }
 
-}  // namespace
-
-Signature::Signature(const Inputs& example) {
-  for (const c10::IValue& value : example) {
-    expected_.push_back(expect(value));
-    if (is_plain_tensor(value) || value.isBool() || value.isInt() || value.isDouble() ||
-        value.isString() || value.isNone()) {
-      continue;
-    }
-    throw InputError(fmt::format(
-        "Input {} is {}. Pass dense tensors that need no gradient, bools, numbers and strings.",
-        expected_.size() - 1, describe(expected_.back())));
-  }
-}
-
-Signature::Expected Signature::expect(const c10::IValue& value) {
+ExpectedInput expect(const c10::IValue& value) {
   if (!is_plain_tensor(value)) return {.value = value};
   return {.type = value.toTensor().scalar_type(), .sizes = value.toTensor().sizes().vec()};
 }
 
-std::string Signature::describe(const Expected& expected) {
+std::string describe_input(const ExpectedInput& expected) {
   if (expected.type) {
     return fmt::format("a {} tensor of shape {}", c10::getDtypeNames(*expected.type).first,
                        format_shape(expected.sizes));
@@ -50,21 +35,31 @@ std::string Signature::describe(const Expected& expected) {
              : "an undefined, sparse or nested tensor";
 }
 
-std::vector<size_t> Signature::differences(const Inputs& inputs, size_t most) const {
-  std::vector<size_t> found;
-  if (inputs.size() != expected_.size()) found.assign(inputs.size() + 1, inputs.size());
-  for (size_t i = 0;
-       i < expected_.size() && inputs.size() == expected_.size() && found.size() < most; ++i) {
-    const Expected& expected = expected_[i];
-    const c10::IValue& value = inputs[i];
-    const bool same = expected.type
-                          ? is_plain_tensor(value) &&
-                                value.toTensor().scalar_type() == *expected.type &&
-                                value.toTensor().sizes() == at::IntArrayRef(expected.sizes)
-                          : !value.isTensor() && value == expected.value;
-    if (!same) found.push_back(i);
+bool is_as_expected(const c10::IValue& value, const ExpectedInput& expected) {
+  if (!expected.type) return !value.isTensor() && value == expected.value;
+  return is_plain_tensor(value) && value.toTensor().scalar_type() == *expected.type &&
+         value.toTensor().sizes() == at::IntArrayRef(expected.sizes);
+}
+
+bool matches(const Inputs& inputs, const Signature& signature) {
+  return std::ranges::equal(inputs, signature, is_as_expected);
+}
+
+}  // namespace
+
+Signature signature_of(const Inputs& example) {
+  Signature signature;
+  for (const c10::IValue& value : example) {
+    signature.push_back(expect(value));
+    if (is_plain_tensor(value) || value.isBool() || value.isInt() || value.isDouble() ||
+        value.isString() || value.isNone()) {
+      continue;
+    }
+    throw InputError(fmt::format(
+        "Input {} is {}. Pass dense tensors that need no gradient, bools, numbers and strings.",
+        signature.size() - 1, describe_input(signature.back())));
   }
-  return found;
+  return signature;
 }
 
 void Selector::add(Signature signature, size_t variant, std::function<bool()> holds) {
@@ -73,14 +68,14 @@ void Selector::add(Signature signature, size_t variant, std::function<bool()> ho
 
 std::optional<size_t> Selector::find(const Inputs& inputs) const {
   for (const auto& [signature, variant, holds] : entries_) {
-    if (signature.matches(inputs) && (!holds || holds())) return variant;
+    if (matches(inputs, signature) && (!holds || holds())) return variant;
   }
   return std::nullopt;
 }
 
 std::optional<size_t> Selector::find_unguarded(const Inputs& inputs) const {
   for (const Entry& entry : std::views::reverse(entries_)) {
-    if (entry.signature.matches(inputs)) return entry.variant;
+    if (matches(inputs, entry.signature)) return entry.variant;
   }
   return std::nullopt;
 }
@@ -89,21 +84,24 @@ std::string Selector::explain(const Inputs& inputs, const std::vector<std::strin
   constexpr std::string_view advice = "To add a graph for such inputs, call prepare with them.";
   if (entries_.empty())
     return "The executor has no graph, since compiling it again has failed. Make a new one.";
+  // Another count of inputs differs in more than all of them.
   const auto differences = [&](const Entry& entry) {
-    return entry.signature.differences(inputs, inputs.size());
+    if (entry.signature.size() != inputs.size()) return inputs.size() + 1;
+    size_t count = 0;
+    for (size_t i = 0; i < inputs.size(); ++i)
+      count += is_as_expected(inputs[i], entry.signature[i]) ? 0 : 1;
+    return count;
   };
-  const Entry& closest = *std::ranges::min_element(
-      entries_, {}, [&](const Entry& entry) { return differences(entry).size(); });
-  const std::vector<Signature::Expected>& expected = closest.signature.expected_;
-  const size_t index = differences(closest).at(0);
-  if (index == inputs.size()) {
-    return fmt::format("There are {} inputs, and the step was compiled for {}. {}", index,
+  const Signature& expected = std::ranges::min_element(entries_, {}, differences)->signature;
+  if (expected.size() != inputs.size()) {
+    return fmt::format("There are {} inputs, and the step was compiled for {}. {}", inputs.size(),
                        expected.size(), advice);
   }
+  const size_t index = std::ranges::mismatch(inputs, expected, is_as_expected).in1 - inputs.begin();
   return fmt::format("Input {} is {}, and the step was compiled for {}. {}",
                      names.empty() ? std::to_string(index) : names[index],
-                     Signature::describe(Signature::expect(inputs[index])),
-                     Signature::describe(expected[index]), advice);
+                     describe_input(expect(inputs[index])), describe_input(expected.at(index)),
+                     advice);
 }
 
 }  // namespace stepgraph

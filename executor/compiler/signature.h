@@ -9,30 +9,18 @@
 
 namespace stepgraph {
 
-/// What selects a variant: its tensors' shapes and types, and its plain values.
-class Signature {
- public:
-  /// Throws InputError for an argument that a step cannot take.
-  explicit Signature(const Inputs& example);
-
-  bool matches(const Inputs& inputs) const { return differences(inputs, 1).empty(); }
-
- private:
-  friend class Selector;
-
-  struct Expected {
-    c10::IValue value;  // none for a tensor
-    std::optional<at::ScalarType> type;
-    std::vector<int64_t> sizes;
-  };
-
-  static Expected expect(const c10::IValue& value);
-  static std::string describe(const Expected& expected);
-  // The first few places that differ. Another count of inputs differs in more than all of them.
-  std::vector<size_t> differences(const Inputs& inputs, size_t most) const;
-
-  std::vector<Expected> expected_;
+/// What an input has to be like: a tensor's shape and type, or a plain value.
+struct ExpectedInput {
+  c10::IValue value;  ///< none for a tensor
+  std::optional<at::ScalarType> type;
+  std::vector<int64_t> sizes;
 };
+
+/// What selects a variant: its tensors' shapes and types, and its plain values.
+using Signature = std::vector<ExpectedInput>;
+
+/// Throws InputError for an argument that a step cannot take.
+Signature signature_of(const Inputs& example);
 
 /// Chooses the variant for a call, in C++ and in Python.
 class Selector {

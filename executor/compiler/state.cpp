@@ -1,7 +1,6 @@
 #include "stepgraph/executor/compiler/state.h"
 
 #include <map>
-#include <mutex>
 
 #include <c10/cuda/CUDAStream.h>
 #include <fmt/format.h>
@@ -9,7 +8,6 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/tensors/bridge.h"
-#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 
 namespace stepgraph::state {
@@ -92,22 +90,6 @@ void await_launches(const StepContext& context, const Variant& variant, const st
     stream.synchronize();
   }
   variant.collectives.check();
-}
-
-std::vector<at::Tensor> states_of(const std::vector<at::Generator>& generators) {
-  return mapped(generators, [](at::Generator generator) {
-    const std::scoped_lock lock(generator.mutex());
-    return generator.get_state();
-  });
-}
-
-void set_states(const std::vector<at::Generator>& generators,
-                const std::vector<at::Tensor>& states) {
-  for (size_t i = 0; i < states.size(); ++i) {
-    at::Generator generator = generators[i];
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(states[i]);
-  }
 }
 
 }  // namespace stepgraph::state

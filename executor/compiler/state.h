@@ -28,8 +28,4 @@ void launch_aside(Variant& variant, const std::vector<at::Tensor>& inputs,
 /// Waits for such launches, under the watchdogs, whose errors name them as `what`.
 void await_launches(const StepContext& context, const Variant& variant, const std::string& what);
 
-std::vector<at::Tensor> states_of(const std::vector<at::Generator>& generators);
-void set_states(const std::vector<at::Generator>& generators,
-                const std::vector<at::Tensor>& states);
-
 }  // namespace stepgraph::state

@@ -92,12 +92,12 @@ Recording StepRuns::record() {
     check_cuda(cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream()), "warming up");
     c10::cuda::CUDACachingAllocator::emptyCache();
   }
-  const auto step = [&](const Recorder& recorder) {
+  const auto step = [&](const HasSeen& has_seen) {
     std::vector<at::Tensor> outputs = call_step(variant_.inputs, Mode::dry);
-    variant_.gradients.end_recorded_run(recorder);
+    variant_.gradients.end_recorded_run(has_seen);
     return outputs;
   };
-  return Recorder::record(keeper_, variant_.inputs, step, context_.options.as_is);
+  return record_step(keeper_, variant_.inputs, step, context_.options.as_is);
 }
 
 std::vector<at::Tensor> StepRuns::run(const std::vector<at::Tensor>& inputs, Mode mode,

@@ -18,7 +18,6 @@
 #include "stepgraph/graphs/pipeline/pipeline.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
-#include "stepgraph/graphs/run/scratch.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/kernels/matmul.h"
 #include "stepgraph/support/error.h"
@@ -74,7 +73,7 @@ class Compilation {
   Compilation(StepContext& context, const Inputs& example)
       : context_(context),
         example_(example),
-        variant_(std::make_unique<Variant>(Variant{Signature(example)})),
+        variant_(std::make_unique<Variant>(Variant{signature_of(example)})),
         bindings_(variant_->bindings),
         uses_(variant_->uses),
         passes_(context.options.passes) {

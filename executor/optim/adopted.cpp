@@ -12,11 +12,12 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/optim/operators.h"
-#include "stepgraph/executor/outside/handles.h"
+#include "stepgraph/executor/outside/anchor.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/record/call.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/shared_by_key.h"
 #include "stepgraph/support/text.h"
@@ -108,17 +109,12 @@ AdoptedOptimizer::AdoptedOptimizer(std::unique_ptr<StockOptimizer> stock)
 }
 
 std::vector<at::Tensor> AdoptedOptimizer::parameters() const {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(parameters_.size());
-  for (const Parameter& parameter : parameters_) tensors.push_back(parameter.tensor);
-  return tensors;
+  return mapped(parameters_, &Parameter::tensor);
 }
 
 std::vector<std::string> AdoptedOptimizer::moment_names(size_t index) const {
-  std::vector<std::string> names;
-  for (const size_t place : rules_[parameters_[index].group].places)
-    names.push_back(stock_->kind().moments[place].name);
-  return names;
+  return mapped(rules_[parameters_[index].group].places,
+                [&](size_t place) { return stock_->kind().moments[place].name; });
 }
 
 StockOptimizer::Moments AdoptedOptimizer::placed(int64_t group,
@@ -221,8 +217,7 @@ void AdoptedOptimizer::check_parameters() const {
   if (!same) {
     throw Error(
         "Since it was compiled, the optimizer has gained or lost parameters, or a setting such as "
-        "momentum or "
-        "amsgrad was switched. Destroy its executors, and compile again.");
+        "momentum or amsgrad was switched. Destroy its executors, and compile again.");
   }
 }
 
@@ -257,9 +252,7 @@ bool AdoptedOptimizer::pull_state(size_t index) {
     }
   }
   parameter.count = state ? state->count.value_or(std::max<int64_t>(parameter.count, 1)) : 0;
-  if (replaced)
-    stock_->set_state(parameter.tensor, parameter.count,
-                      placed(parameter.group, parameter.handles));
+  if (replaced) set_count(parameter, parameter.count);
   return moved;
 }
 
@@ -276,10 +269,7 @@ bool AdoptedOptimizer::pull() {
     counts_stale_ = counts_stale_ || parameters_[i].count != count;
   }
   if (!counts_stale_) return moved;
-  std::vector<int64_t> counts;
-  counts.reserve(parameters_.size());
-  for (const Parameter& parameter : parameters_) counts.push_back(parameter.count);
-  upload(counts_, counts.data());
+  upload(counts_, mapped(parameters_, &Parameter::count).data());
   stock_->counts_changed(counts_, false);
   counts_stale_ = false;
   return moved;
@@ -337,7 +327,7 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
         operators::advance(counts_, device_settings_, batch.indices, batch.groups, rule, skip);
     for (const auto& [parameters, gradients, moments] : batch.pieces) {
       if (std::ranges::none_of(parameters, &at::Tensor::numel)) continue;
-      operators::update(parameters, gradients, moments, coefficients, std::nullopt, gates, rule);
+      operators::update(parameters, gradients, moments, coefficients, gates, rule);
     }
   }
   stock_->counts_changed(counts_, skip.has_value());
@@ -355,8 +345,7 @@ void AdoptedOptimizer::update_by_stock(const Batch& batch) const {
     for (size_t i = 0; i < weights.size(); ++i) {
       const size_t each = moments.size() / weights.size();
       const std::span own = std::span(moments).subspan(i * each, each);
-      std::vector<at::Tensor> state;
-      std::ranges::transform(own, std::back_inserter(state), widened);
+      const std::vector<at::Tensor> state = mapped(own, widened);
       const at::Tensor weight = widened(weights[i]);
       weight.mutable_grad() = widened(gradients[i]).clone();
       stock_->step(batch.groups[i], weight, counts.const_data_ptr<int64_t>()[batch.indices[i]],

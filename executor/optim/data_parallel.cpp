@@ -1,7 +1,6 @@
 #include "stepgraph/executor/optim/data_parallel.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
@@ -12,6 +11,7 @@
 #include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/optim/operators.h"
 #include "stepgraph/graphs/record/call.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 
 namespace stepgraph {
@@ -53,10 +53,9 @@ void average_gradients(at::TensorList parameters, Communicator& communicator,
     std::vector<at::Tensor>& replicated = dry_run->use(communicator.id()).replicated;
     replicated.insert(replicated.end(), parameters.begin(), parameters.end());
     const Interception::Pause unseen;
-    std::unordered_set<const c10::TensorImpl*> seen;
-    for (const at::Tensor& buffer : options.buffers) {
+    for (const at::Tensor& buffer : distinct(options.buffers)) {
       if (buffer.defined() && buffer.device() == communicator.device() &&
-          buffer.layout() == at::kStrided && seen.insert(buffer.unsafeGetTensorImpl()).second) {
+          buffer.layout() == at::kStrided) {
         replicated.push_back(without_repeats(buffer));
       }
     }

@@ -19,20 +19,14 @@ namespace {
 using device::Coefficients;
 
 Element element_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return Element::f32;
-    case at::kDouble:
-      return Element::f64;
-    case at::kBFloat16:
-      return Element::bf16;
-    case at::kHalf:
-      return Element::f16;
-    default:
-      throw InputError(fmt::format(
-          "stepgraph's optimizers take float32, float64, bfloat16 and float16, and this is {}.",
-          c10::toString(tensor.scalar_type())));
-  }
+  const at::ScalarType type = tensor.scalar_type();
+  if (type == at::kFloat) return Element::f32;
+  if (type == at::kDouble) return Element::f64;
+  if (type == at::kBFloat16) return Element::bf16;
+  if (type == at::kHalf) return Element::f16;
+  throw InputError(fmt::format(
+      "stepgraph's optimizers take float32, float64, bfloat16 and float16, and this is {}.",
+      c10::toString(type)));
 }
 
 cudaStream_t stream_of(const at::Tensor& tensor) {
@@ -136,6 +130,67 @@ void run_update(at::TensorList parameters, at::TensorList gradients, at::TensorL
                 stream_of(coefficients));
 }
 
+// `state` is the table and then its moments.
+void update_rows_on_cpu(const std::vector<at::Tensor>& state, const at::Tensor& gradient,
+                        const at::Tensor& coefficients, const at::Tensor& marks, bool marked,
+                        std::string_view rule) {
+  const at::Tensor is_marked = marks.flatten().ne(0);
+  const at::Tensor rows = (marked ? is_marked : is_marked.logical_not()).nonzero().flatten();
+  std::vector<at::Tensor> taken(state.size());
+  for (size_t i = 0; i < state.size(); ++i) taken[i] = state[i].index_select(0, rows);
+  update(taken[0], marked ? gradient.index_select(0, rows) : at::zeros_like(taken[0]),
+         at::TensorList(taken).slice(1), coefficients, {}, rule);
+  for (size_t i = 0; i < state.size(); ++i) state[i].index_copy_(0, rows, taken[i]);
+}
+
+// The pass "table-updates" makes this and `zero_rows_` of an update.
+void run_update_rows(at::TensorList tables, at::TensorList gradients, at::TensorList moments,
+                     const at::Tensor& coefficients, at::IntArrayRef rows, at::TensorList marks,
+                     std::string_view rule, double /*share of the rows, for estimates*/) {
+  const c10::DeviceGuard guard(coefficients.device());
+  const bool marked = !gradients.empty();
+  const size_t each = moments.size() / tables.size();
+  std::vector<device::RowsItem> items;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    const at::Tensor own = coefficients[rows[i]];
+    if (!coefficients.is_cuda()) {
+      std::vector<at::Tensor> state{tables[i]};
+      for (size_t m = 0; m < each; ++m) state.push_back(moments[i * each + m].view_as(tables[i]));
+      update_rows_on_cpu(state, marked ? gradients[i] : at::Tensor(), own, marks[i], marked, rule);
+      continue;
+    }
+    device::RowsItem& item = items.emplace_back(device::RowsItem{
+        .weights = tables[i].data_ptr<float>(),
+        .gradients = marked ? gradients[i].data_ptr<float>() : nullptr,
+        .count = tables[i].numel(),
+        .coefficients = static_cast<const device::Coefficients<double>*>(own.data_ptr()),
+        .marks = marks[i].data_ptr<float>(),
+        .columns = static_cast<int>(tables[i].size(1))});
+    for (size_t m = 0; m < each; ++m) item.moments[m] = moments[i * each + m].data_ptr<float>();
+  }
+  if (items.empty()) return;
+  launch_update_rows(items, UpdateRule::named(rule).cuda(),
+                     marked ? device::RowWork::update_marked : device::RowWork::update_unmarked,
+                     c10::cuda::getCurrentCUDAStream());
+}
+
+void run_zero_rows(at::TensorList gradients, at::TensorList marks, double /*share*/) {
+  const c10::DeviceGuard guard(gradients[0].device());
+  std::vector<device::RowsItem> items;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!gradients[i].is_cuda()) {
+      gradients[i].masked_fill_(marks[i].ne(0), 0);
+      continue;
+    }
+    items.push_back({.gradients = gradients[i].data_ptr<float>(),
+                     .count = gradients[i].numel(),
+                     .marks = marks[i].data_ptr<float>(),
+                     .columns = static_cast<int>(gradients[i].size(1))});
+  }
+  if (items.empty()) return;
+  launch_update_rows(items, {}, device::RowWork::zero_marked, c10::cuda::getCurrentCUDAStream());
+}
+
 // Sums of squares, in float64, that add up to that of all `tensors`.
 at::Tensor partial_squares(at::TensorList tensors, c10::Device device) {
   const auto options = at::dtype(at::kDouble).device(device);
@@ -216,6 +271,11 @@ TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
       "Tensor coefficients, Tensor? factor, Tensor? gates, int[] rows, Tensor(c!)[] copies, "
       "str rule) -> ()",
       &run_update);
+  define(
+      "update_rows_(Tensor(a!)[] tables, Tensor[] gradients, Tensor(b!)[] moments, "
+      "Tensor coefficients, int[] rows, Tensor[] marks, str rule, float share) -> ()",
+      &run_update_rows);
+  define("zero_rows_(Tensor(a!)[] gradients, Tensor[] marks, float share) -> ()", &run_zero_rows);
   define("clip_factor(Tensor[] gradients, Tensor limit) -> (Tensor, Tensor)", &run_clip_factor);
   define("sum_squares(Tensor[] tensors) -> Tensor", &run_sum_squares);
   define("scale_(Tensor(a!)[] tensors, Tensor factor) -> ()", &run_scale);
@@ -229,10 +289,10 @@ at::Tensor advance(const at::Tensor& counts, const at::Tensor& settings, at::Int
 }
 
 void update(at::TensorList parameters, at::TensorList gradients, at::TensorList moments,
-            const at::Tensor& coefficients, const std::optional<at::Tensor>& factor,
-            const std::optional<at::Tensor>& gates, std::string_view rule) {
+            const at::Tensor& coefficients, const std::optional<at::Tensor>& gates,
+            std::string_view rule) {
   static const auto op = find<decltype(run_update)>("stepgraph::update_");
-  op.call(parameters, gradients, moments, coefficients, factor, gates, {}, {}, rule);
+  op.call(parameters, gradients, moments, coefficients, std::nullopt, gates, {}, {}, rule);
 }
 
 std::tuple<at::Tensor, at::Tensor> clip_factor(at::TensorList gradients, const at::Tensor& limit) {

@@ -20,8 +20,8 @@ at::Tensor advance(const at::Tensor& counts, const at::Tensor& settings, at::Int
 /// The parameters have one type and as many moments each. A parameter, its gradient and its
 /// moments are dense and laid out alike. `gates`, a device::Gates, may call the update off.
 void update(at::TensorList parameters, at::TensorList gradients, at::TensorList moments,
-            const at::Tensor& coefficients, const std::optional<at::Tensor>& factor,
-            const std::optional<at::Tensor>& gates, std::string_view rule);
+            const at::Tensor& coefficients, const std::optional<at::Tensor>& gates,
+            std::string_view rule);
 
 /// The norm of all `gradients` together, and the float64 factor that brings it within `limit`.
 std::tuple<at::Tensor, at::Tensor> clip_factor(at::TensorList gradients, const at::Tensor& limit);

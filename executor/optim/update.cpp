@@ -1,14 +1,17 @@
 #include "stepgraph/executor/optim/update.h"
 
-#include <unordered_set>
+#include <algorithm>
+#include <utility>
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <c10/cuda/CUDAStream.h>
 #include <fmt/format.h>
 
+#include "stepgraph/collectives/step.h"
 #include "stepgraph/executor/optim/operators.h"
 #include "stepgraph/executor/optim/update_log.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
@@ -16,6 +19,8 @@
 
 namespace stepgraph {
 namespace {
+
+thread_local UpdateLog* current_log = nullptr;
 
 // Torch's formula. It sums in float64, since a long float32 sum is itself too far off to judge by.
 at::Tensor clip_with_aten(const std::vector<at::Tensor>& gradients, const at::Tensor& limit) {
@@ -30,13 +35,39 @@ at::Tensor clip_with_aten(const std::vector<at::Tensor>& gradients, const at::Te
 
 }  // namespace
 
+UpdateLog::UpdateLog(const std::vector<std::shared_ptr<AdoptedOptimizer>>& named, at::Tensor gates,
+                     bool by_stock)
+    : named_(named),
+      gates_(std::move(gates)),
+      by_stock_(by_stock),
+      outer_(std::exchange(current_log, this)) {}
+
+UpdateLog::~UpdateLog() {
+  current_log = outer_;
+}
+
+void UpdateLog::update(const std::shared_ptr<AdoptedOptimizer>& optimizer,
+                       const UpdateOptions& options) {
+  if (std::ranges::find(named_, optimizer) == named_.end()) {
+    throw CompileError(
+        "The step updates an optimizer that `compile` was not told of. Name it in the options: "
+        "{.optimizers = {&optimizer}}.");
+  }
+  UpdateGuard guard;  // none in a run that is only compared with a replay
+  if (DryRun* dry_run = DryRun::current()) {
+    if (const auto& communicator = optimizer->sharded_over()) dry_run->use(communicator->id());
+    guard = UpdateGuard::of_step(gates_, optimizer->parameters());
+  }
+  entries_.push_back({optimizer, optimizer->issue_update(guard, options, by_stock_)});
+}
+
 void update(torch::optim::Optimizer& optimizer) {
   update(AdoptedOptimizer::of(optimizer));
 }
 
 void update(const std::shared_ptr<AdoptedOptimizer>& optimizer, const UpdateOptions& options) {
-  if (UpdateLog* log = UpdateLog::current()) {
-    log->update(optimizer, options);
+  if (current_log != nullptr) {
+    current_log->update(optimizer, options);
     return;
   }
   const c10::Device device = optimizer->device();
@@ -54,11 +85,9 @@ void update(const std::shared_ptr<AdoptedOptimizer>& optimizer, const UpdateOpti
 
 std::vector<at::Tensor> gradients_of(at::TensorList parameters) {
   std::vector<at::Tensor> gradients;
-  std::unordered_set<const c10::TensorImpl*> seen;  // libtorch lists a tied weight under each name
-  for (const at::Tensor& parameter : parameters) {
-    if (parameter.grad().defined() && seen.insert(parameter.unsafeGetTensorImpl()).second) {
-      gradients.push_back(parameter.grad());
-    }
+  // libtorch lists a tied weight under each name.
+  for (const at::Tensor& parameter : distinct(parameters.vec())) {
+    if (parameter.grad().defined()) gradients.push_back(parameter.grad());
   }
   return gradients;
 }
@@ -82,9 +111,7 @@ at::Tensor clip_grad_norm(at::TensorList parameters, const at::Tensor& max_norm)
     }
   }
   if (gradients.empty()) return at::zeros({}, max_norm.options().dtype(at::kFloat));
-  if (const UpdateLog* log = UpdateLog::current(); log != nullptr && log->by_stock()) {
-    return clip_with_aten(gradients, max_norm);
-  }
+  if (current_log != nullptr && current_log->by_stock()) return clip_with_aten(gradients, max_norm);
   const auto [norm, factor] = operators::clip_factor(gradients, max_norm.to(at::kDouble));
   operators::scale(gradients, factor);
   return norm;

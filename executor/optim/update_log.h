@@ -22,8 +22,6 @@ class UpdateLog {
   UpdateLog(const UpdateLog&) = delete;
   UpdateLog& operator=(const UpdateLog&) = delete;
 
-  static UpdateLog* current();
-
   /// Throws CompileError for an optimizer that was not named.
   void update(const std::shared_ptr<AdoptedOptimizer>& optimizer, const UpdateOptions& options);
   bool by_stock() const { return by_stock_; }

@@ -27,92 +27,63 @@ std::string describe(const Candidate& candidate, const Candidate& given) {
   return name;
 }
 
-class Search {
- public:
-  Search(const SearchSpace& space, const std::function<double(const Candidate&)>& time,
-         const std::function<bool()>& has_time)
-      : space_(space), time_(time), has_time_(has_time) {}
-
-  SearchResult run() && {
-    for (const Topology topology : {Topology::parallel, Topology::serial, Topology::overlap}) {
-      Candidate fixed = space_.given;
-      fixed.topology = topology;
-      if (topology != Topology::overlap || space_.has_collectives) attempt(fixed);
-    }
-    const size_t fixed = best_;
-    vary_streams();
-    if (space_.has_collectives) vary_collectives();
-    if (best_ != fixed) {
-      for (const size_t i : {fixed, best_}) trials_[i].microseconds = time_(tried_[i]);
-      if (!beats(best_, fixed)) best_ = fixed;
-    }
-    trials_[best_].chosen = true;
-    return {tried_[best_], std::move(trials_)};
-  }
-
- private:
-  bool beats(size_t one, size_t other) const {
-    return trials_[one].microseconds < worthwhile * trials_[other].microseconds;
-  }
-
-  void attempt(const Candidate& candidate) {
-    tried_.push_back(candidate);
-    trials_.push_back({describe(candidate, space_.given), time_(candidate)});
-    if (beats(tried_.size() - 1, best_)) best_ = tried_.size() - 1;
-  }
-
-  void vary(const std::function<void(Candidate&)>& change) {
-    Candidate candidate = tried_[best_];
-    change(candidate);
-    if (std::ranges::count(tried_, candidate) == 0 && has_time_()) attempt(candidate);
-  }
-
-  void vary_parallel(const std::function<void(Candidate&)>& change) {
-    vary([&](Candidate& candidate) {
-      candidate.topology = Topology::parallel;
-      change(candidate);
-    });
-  }
-
-  void vary_streams() {
-    if (space_.given.max_streams == 1) return;
-    vary_parallel([](Candidate& candidate) { candidate.measures_calls = true; });
-    for (const int streams : {4, 2, 8}) {
-      if (streams >= space_.given.max_streams) continue;
-      vary_parallel([&](Candidate& candidate) { candidate.max_streams = streams; });
-    }
-    vary_parallel([](Candidate& candidate) {
-      candidate.side_priority =
-          candidate.side_priority == Priority::low ? Priority::normal : Priority::low;
-    });
-  }
-
-  void vary_collectives() {
-    const int64_t given = space_.given.bucket_bytes;
-    for (const int64_t bytes : {std::max<int64_t>(given / 4, 1), given * 4}) {
-      if (space_.may_change_buckets)
-        vary([&](Candidate& candidate) { candidate.bucket_bytes = bytes; });
-    }
-    if (tried_[best_].topology == Topology::serial) return;
-    vary([](Candidate& candidate) {
-      candidate.comm_priority =
-          candidate.comm_priority == Priority::high ? Priority::normal : Priority::high;
-    });
-  }
-
-  const SearchSpace& space_;
-  const std::function<double(const Candidate&)>& time_;
-  const std::function<bool()>& has_time_;
-  std::vector<Candidate> tried_;
-  std::vector<TimedCandidate> trials_;
-  size_t best_ = 0;
-};
+Candidate in_parallel(Candidate candidate) {
+  candidate.topology = Topology::parallel;
+  return candidate;
+}
 
 }  // namespace
 
 SearchResult search(const SearchSpace& space, const std::function<double(const Candidate&)>& time,
                     const std::function<bool()>& has_time) {
-  return Search(space, time, has_time).run();
+  const Candidate& given = space.given;
+  std::vector<Candidate> tried;
+  std::vector<TimedCandidate> trials;
+  size_t best = 0;
+  const auto beats = [&](size_t one, size_t other) {
+    return trials[one].microseconds < worthwhile * trials[other].microseconds;
+  };
+  const auto attempt = [&](const Candidate& candidate) {
+    tried.push_back(candidate);
+    trials.push_back({describe(candidate, given), time(candidate)});
+    if (beats(tried.size() - 1, best)) best = tried.size() - 1;
+  };
+  const auto vary = [&]<typename T>(Candidate candidate, T Candidate::* setting, T value) {
+    candidate.*setting = value;
+    if (std::ranges::count(tried, candidate) == 0 && has_time()) attempt(candidate);
+  };
+
+  for (const Topology topology : {Topology::parallel, Topology::serial, Topology::overlap}) {
+    Candidate candidate = given;
+    candidate.topology = topology;
+    if (topology != Topology::overlap || space.has_collectives) attempt(candidate);
+  }
+  const size_t fixed = best;
+
+  if (given.max_streams != 1) {
+    vary(in_parallel(tried[best]), &Candidate::measures_calls, true);
+    for (const int streams : {4, 2, 8}) {
+      if (streams >= given.max_streams) continue;
+      vary(in_parallel(tried[best]), &Candidate::max_streams, streams);
+    }
+    vary(in_parallel(tried[best]), &Candidate::side_priority,
+         given.side_priority == Priority::low ? Priority::normal : Priority::low);
+  }
+  if (space.has_collectives && space.may_change_buckets) {
+    vary(tried[best], &Candidate::bucket_bytes, std::max<int64_t>(given.bucket_bytes / 4, 1));
+    vary(tried[best], &Candidate::bucket_bytes, given.bucket_bytes * 4);
+  }
+  if (space.has_collectives && tried[best].topology != Topology::serial) {
+    vary(tried[best], &Candidate::comm_priority,
+         given.comm_priority == Priority::high ? Priority::normal : Priority::high);
+  }
+
+  if (best != fixed) {
+    for (const size_t i : {fixed, best}) trials[i].microseconds = time(tried[i]);
+    if (!beats(best, fixed)) best = fixed;
+  }
+  trials[best].chosen = true;
+  return {tried[best], std::move(trials)};
 }
 
 }  // namespace stepgraph

@@ -1,8 +1,5 @@
 #include "stepgraph/graphs/record/host_watch.h"
 
-#include <cstring>
-#include <mutex>
-
 #include <ATen/Context.h>
 #include <fmt/format.h>
 
@@ -10,24 +7,11 @@
 #include "stepgraph/torch_compat/autograd.h"
 
 namespace stepgraph {
-namespace {
-
-at::Tensor state_of(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.get_state();
-}
-
-bool has_state(const at::Generator& generator, const at::Tensor& state) {
-  return std::memcmp(state_of(generator).data_ptr(), state.data_ptr(), state.nbytes()) == 0;
-}
-
-}  // namespace
 
 HostWatch::HostWatch(c10::Device device)
     : device_(device),
-      generator_(at::globalContext().defaultGenerator(device)),
-      state_(state_of(generator_)),
-      host_state_(state_of(at::globalContext().defaultGenerator(at::kCPU))) {}
+      state_(GeneratorState::of(at::globalContext().defaultGenerator(device))),
+      host_state_(GeneratorState::of(at::globalContext().defaultGenerator(at::kCPU))) {}
 
 void HostWatch::before(const Call& call, const std::string& label) const {
   if (const std::string_view name = stock_step_under_way(); !name.empty()) {
@@ -48,22 +32,16 @@ void HostWatch::before(const Call& call, const std::string& label) const {
 
 void HostWatch::after(const Call& call, const std::string& label) {
   if (!call.is_random()) return;
-  state_ = state_of(generator_);
-  if (device_.is_cpu() || has_state(at::globalContext().defaultGenerator(at::kCPU), host_state_)) {
-    return;
-  }
+  state_ = GeneratorState::of(state_.generator);
+  if (device_.is_cpu() || host_state_.is_current()) return;
   throw CompileError(
       fmt::format("{} draws random numbers on the CPU, and a graph would keep one draw for good. "
                   "Draw on {}, or outside the step.",
                   label, device_.str()));
 }
 
-void HostWatch::finish() const {
-  refuse_seeding("its end");
-}
-
 void HostWatch::refuse_seeding(const std::string& before) const {
-  if (has_state(generator_, state_)) return;
+  if (state_.is_current()) return;
   throw CompileError(fmt::format(
       "The step seeds the generator or sets its state before {}, which a replay cannot repeat. "
       "Seed outside the step. Activation checkpointing does this too, so use it only round parts "

@@ -2,10 +2,8 @@
 
 #include <string>
 
-#include <ATen/core/Generator.h>
-#include <ATen/core/Tensor.h>
-
 #include "stepgraph/graphs/record/call.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 
 namespace stepgraph {
 
@@ -17,15 +15,14 @@ class HostWatch {
 
   void before(const Call& call, const std::string& label) const;
   void after(const Call& call, const std::string& label);
-  void finish() const;
+  void finish() const { refuse_seeding("its end"); }
 
  private:
   void refuse_seeding(const std::string& before) const;
 
   c10::Device device_;
-  at::Generator generator_;
-  at::Tensor state_;       // the generator's, after the last draw
-  at::Tensor host_state_;  // the CPU generator's, in a step on a GPU
+  GeneratorState state_;       // the device's generator, after the last draw
+  GeneratorState host_state_;  // the CPU's, in a step on a GPU
 };
 
 }  // namespace stepgraph

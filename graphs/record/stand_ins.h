@@ -10,6 +10,12 @@
 
 namespace stepgraph {
 
+/// Torch keeps some conjugates, negations and zeros as a flag on the tensor, and not in its memory.
+/// A Program has no such flags, so calls do that work where a flagged tensor is read or written.
+bool is_lazy(const at::Tensor& tensor);
+/// The same values, in memory. A tensor that is not lazy comes back as it is.
+at::Tensor resolved(const at::Tensor& tensor);
+
 /// Copies on the device of the tensors that a step builds on the host, by their type, layout and
 /// bytes. An executor's graphs share them.
 using Constants = std::map<std::string, at::Tensor>;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <exception>
-#include <mutex>
 #include <unordered_set>
 
 #include <ATen/Context.h>
@@ -11,7 +10,6 @@
 
 #include "stepgraph/graphs/record/host_watch.h"
 #include "stepgraph/graphs/record/origins.h"
-#include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/torch_compat/autograd.h"
 
@@ -26,10 +24,9 @@ StateKeeper::StateKeeper(c10::Device device, const std::vector<at::Tensor>& para
 }
 
 StateKeeper::~StateKeeper() {
-  for (auto& [generator, state] : generator_states_) {
-    const std::scoped_lock lock(generator.mutex());
+  for (const GeneratorState& state : generator_states_) {
     try {
-      generator.set_state(state);
+      state.restore();
     } catch (const c10::Error&) {
       // Ignore it: only a GPU that has failed refuses, and that error is on its way.
     }
@@ -44,12 +41,10 @@ StateKeeper::Leaf& StateKeeper::leaf(const at::Tensor& tensor) {
   return leaves_[entry->second];
 }
 
-void StateKeeper::keep_generator(at::Generator generator) {
-  const auto is_it = [&](const auto& kept) { return kept.first == generator; };
-  if (std::ranges::any_of(generator_states_, is_it)) return;
+void StateKeeper::keep_generator(const at::Generator& generator) {
+  if (std::ranges::count(generator_states_, generator, &GeneratorState::generator) > 0) return;
   if (generator.device().type() == device_.type()) generators_.push_back(generator);
-  const std::scoped_lock lock(generator.mutex());
-  generator_states_.emplace_back(generator, generator.get_state());
+  generator_states_.push_back(GeneratorState::of(generator));
 }
 
 void StateKeeper::check_device(const at::Tensor& tensor, const std::string& label) const {

@@ -6,12 +6,12 @@
 #include <unordered_map>
 #include <vector>
 
-#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
 #include "stepgraph/graphs/record/call.h"
 #include "stepgraph/graphs/record/stand_ins.h"
 #include "stepgraph/graphs/record/storage_map.h"
+#include "stepgraph/graphs/tensors/bridge.h"
 
 namespace stepgraph {
 
@@ -60,7 +60,7 @@ class StateKeeper {
   using Writes = std::map<std::pair<const c10::StorageImpl*, std::string>, std::string>;
 
   Leaf& leaf(const at::Tensor& tensor);
-  void keep_generator(at::Generator generator);
+  void keep_generator(const at::Generator& generator);
   void check_device(const at::Tensor& tensor, const std::string& label) const;
   void note_argument(const at::Tensor& tensor, bool written, const std::string& label);
   void check_carried() const;
@@ -83,7 +83,7 @@ class StateKeeper {
   std::unordered_map<const c10::TensorImpl*, size_t> leaf_index_;
   std::vector<std::function<void()>> accumulators_;  // each puts a leaf's own back
   std::vector<at::Generator> generators_;
-  std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
+  std::vector<GeneratorState> generator_states_;
 };
 
 }  // namespace stepgraph

@@ -17,15 +17,6 @@ c10::TypePtr element_type(c10::TypePtr type) {
   return type->expectRef<c10::ListType>().getElementType();
 }
 
-// The calls were recorded below autograd and autocast, and must not pass through them again.
-struct BelowAutograd {
-  c10::impl::ExcludeDispatchKeyGuard keys{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                          c10::autocast_dispatch_keyset};
-  c10::AutoGradMode keep_what_backward_needs{true};
-};
-
-}  // namespace
-
 c10::OperatorHandle find_operator(const Node& node) {
   const size_t dot = node.op.find('.');
   const auto op = c10::Dispatcher::singleton().findSchema(
@@ -36,6 +27,15 @@ c10::OperatorHandle find_operator(const Node& node) {
   }
   return *op;
 }
+
+// The calls were recorded below autograd and autocast, and must not pass through them again.
+struct BelowAutograd {
+  c10::impl::ExcludeDispatchKeyGuard keys{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                          c10::autocast_dispatch_keyset};
+  c10::AutoGradMode keep_what_backward_needs{true};
+};
+
+}  // namespace
 
 Calls::Calls(const Program& program, const std::vector<void*>& addresses, c10::Device device,
              std::vector<at::Generator> generators)

@@ -10,13 +10,11 @@
 
 namespace stepgraph {
 
-/// Throws CompileError if torch has no such operator.
-c10::OperatorHandle find_operator(const Node& node);
-
 /// Calls a program's nodes through ATen, with each buffer at a fixed address.
 class Calls {
  public:
-  /// `addresses` go by buffer. The program must outlive this.
+  /// `addresses` go by buffer. The program must outlive this. Throws CompileError for an operator
+  /// that torch does not have.
   Calls(const Program& program, const std::vector<void*>& addresses, c10::Device device,
         std::vector<at::Generator> generators);
 

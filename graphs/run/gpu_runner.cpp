@@ -9,6 +9,7 @@
 #include "stepgraph/kernels/kernel.h"
 #include "stepgraph/kernels/marks.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/torch_compat/allocator_hook.h"
 #include "stepgraph/torch_compat/capture.h"
 
@@ -23,9 +24,7 @@ std::vector<int> last_writers(const Program& program, const Bindings& bindings) 
       if (access.writes) writer[access.buffer] = node;
     }
   }
-  std::vector<int> writers;
-  writers.reserve(program.outputs.size() + bindings.written_inputs.size());
-  for (const View& output : program.outputs) writers.push_back(writer[output.buffer]);
+  auto writers = mapped(program.outputs, [&](const View& view) { return writer[view.buffer]; });
   for (const int input : bindings.written_inputs) writers.push_back(writer[input]);
   std::erase(writers, -1);
   return writers;

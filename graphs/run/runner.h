@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "stepgraph/graphs/plan/plan.h"
+#include "stepgraph/graphs/program/target.h"
 #include "stepgraph/graphs/run/arena.h"
 
 namespace stepgraph {
@@ -63,6 +64,10 @@ void prepare_calls(const Program& program, c10::Device device);
 
 /// Runs each collective once on scratch memory, since NCCL connects on first use, by size.
 void rehearse_collectives(const Program& program, const Bindings& bindings);
+
+/// The current GPU. It times calls on the current stream, which must not be the default one, and
+/// keeps their times in the cache.
+Target gpu_target(c10::Device gpu);
 
 /// Each buffer's address.
 std::vector<void*> buffer_addresses(const Plan& plan, const Bindings& bindings, const Arena& arena);

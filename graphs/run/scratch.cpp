@@ -1,7 +1,7 @@
-#include "stepgraph/graphs/run/scratch.h"
-
+// Runs single calls of a program on memory of their own.
 #include <cmath>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include <ATen/cuda/CUDAGeneratorImpl.h>
@@ -10,7 +10,11 @@
 #include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/loops/kernel.h"
 #include "stepgraph/graphs/plan/heap.h"
+#include "stepgraph/graphs/program/operators.h"
+#include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/text.h"
+#include "stepgraph/graphs/run/calls.h"
+#include "stepgraph/graphs/run/runner.h"
 #include "stepgraph/kernels/autotune_cache.h"
 #include "stepgraph/kernels/timing.h"
 #include "stepgraph/support/mapped.h"
@@ -19,12 +23,52 @@
 namespace stepgraph {
 namespace {
 
-double time_call(const Scratch& scratch, GraphPool& pool) {
+// The call as a program of its own, without its origin, so that equal calls have equal texts.
+Program alone(const Node& node, const std::vector<Buffer>& buffers) {
+  Program single{.nodes = {{.op = node.op, .arguments = node.arguments, .math = node.math}}};
+  std::unordered_map<int, int> numbers;
+  change_each_view(single.nodes[0].arguments, [&](View& view) {
+    const auto [entry, is_new] = numbers.try_emplace(view.buffer, single.buffers.size());
+    if (is_new) single.buffers.push_back({.bytes = buffers[view.buffer].bytes});
+    view.buffer = entry->second;
+  });
+  return single;
+}
+
+// `numbers` are random in floating types, since a GPU multiplies zeros faster. Integers are 0.
+enum class Fill : uint8_t { zeros, numbers };
+
+// Gives `use` a program of one call, with its buffers one after another, as those of a join are.
+void on_scratch(const Program& single, c10::Device device, Fill fill,
+                const std::function<void(const Calls&)>& use) {
+  std::vector<int64_t> starts{0};
+  for (const Buffer& buffer : single.buffers)
+    starts.push_back(starts.back() + aligned(buffer.bytes));
+  const at::Tensor block = at::zeros({starts.back()}, at::dtype(at::kByte).device(device));
+  std::vector<void*> addresses(single.buffers.size());
+  for (size_t i = 0; i < addresses.size(); ++i)
+    addresses[i] = block.data_ptr<uint8_t>() + starts[i];
+  if (fill == Fill::numbers) {
+    // Bytes from this range make small numbers in any floating type.
+    block.random_(0x30, 0x3f, at::cuda::detail::createCUDAGenerator(device.index()));
+    for_each_view(single.nodes[0].arguments, [&](const View& view) {
+      const at::Tensor bytes = block.slice(0, starts[view.buffer], starts[view.buffer + 1]);
+      if (!loops::is_floating(view.dtype)) bytes.zero_();
+    });
+  }
+  use(Calls(single, addresses, device, {}));
+}
+
+void call_once(const Calls& scratch) {
+  scratch.call(0);
+}
+
+double time_call(const Calls& scratch, GraphPool& pool) {
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-  scratch.call();  // a matmul of cuBLASLt's chooses its algorithm
+  scratch.call(0);  // a matmul of cuBLASLt's chooses its algorithm
   const auto capture = [&](int repeats) {
     StreamCapture capturing(stream, pool);
-    for (int i = 0; i < repeats; ++i) scratch.call();
+    for (int i = 0; i < repeats; ++i) scratch.call(0);
     return capturing.finish();
   };
   const double microseconds = time_repeated(capture, stream);
@@ -53,12 +97,14 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
   }
   Kernel::load_all(sources);
   GraphPool pool(gpu.index());
-  for (auto& [key, single] : missing) {
+  for (const auto& [key, single] : missing) {
+    double& time = times[key];
     try {
-      times[key] = time_call(Scratch(std::move(single), gpu, Scratch::Fill::numbers), pool);
-      cache.store_plain(key, times[key]);
+      on_scratch(single, gpu, Fill::numbers,
+                 [&](const Calls& scratch) { time = time_call(scratch, pool); });
+      cache.store_plain(key, time);
     } catch (const c10::OutOfMemoryError&) {
-      times[key] = HUGE_VAL;  // as for a lookup in a table that fits only once
+      time = HUGE_VAL;  // as for a lookup in a table that fits only once
     }
   }
   return mapped(keys, [&](const std::string& key) { return times[key]; });
@@ -66,34 +112,28 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
 
 }  // namespace
 
-Program alone(const Node& node, const std::vector<Buffer>& buffers) {
-  Program single{.nodes = {{.op = node.op, .arguments = node.arguments, .math = node.math}}};
-  std::unordered_map<int, int> numbers;
-  change_each_view(single.nodes[0].arguments, [&](View& view) {
-    const auto [entry, is_new] = numbers.try_emplace(view.buffer, single.buffers.size());
-    if (is_new) single.buffers.push_back({.bytes = buffers[view.buffer].bytes});
-    view.buffer = entry->second;
-  });
-  return single;
+void prepare_calls(const Program& program, c10::Device device) {
+  std::vector<KernelSource> sources;
+  for (const Node& node : program.nodes) {
+    if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
+  }
+  Kernel::load_all(sources);
+
+  std::set<std::string> seen;
+  for (const Node& node : program.nodes) {
+    if (node.op != own_calls::Matmul::op && !has_trait(node.op, Trait::convolution) &&
+        !has_trait(node.op, Trait::convolution_backward))
+      continue;
+    const Program single = alone(node, program.buffers);
+    if (seen.insert(to_text(single)).second) on_scratch(single, device, Fill::numbers, call_once);
+  }
 }
 
-Scratch::Scratch(Program single, c10::Device device, Fill fill) : single_(std::move(single)) {
-  std::vector<int64_t> starts{0};
-  for (const Buffer& buffer : single_.buffers)
-    starts.push_back(starts.back() + aligned(buffer.bytes));
-  block_ = at::zeros({starts.back()}, at::dtype(at::kByte).device(device));
-  std::vector<void*> addresses(single_.buffers.size());
-  for (size_t i = 0; i < addresses.size(); ++i)
-    addresses[i] = block_.data_ptr<uint8_t>() + starts[i];
-  calls_.emplace(single_, addresses, device, std::vector<at::Generator>());
-  if (fill == Fill::zeros) return;
-
-  // Bytes from this range make small numbers in any floating type.
-  block_.random_(0x30, 0x3f, at::cuda::detail::createCUDAGenerator(device.index()));
-  for_each_view(single_.nodes[0].arguments, [&](const View& view) {
-    const at::Tensor bytes = block_.slice(0, starts[view.buffer], starts[view.buffer + 1]);
-    if (!loops::is_floating(view.dtype)) bytes.zero_();
-  });
+void rehearse_collectives(const Program& program, const Bindings& bindings) {
+  for (const Node& node : program.nodes) {
+    if (node.effect != Effect::collective) continue;
+    on_scratch(alone(node, program.buffers), bindings.device, Fill::zeros, call_once);
+  }
 }
 
 Target gpu_target(c10::Device gpu) {

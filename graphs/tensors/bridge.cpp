@@ -1,5 +1,9 @@
 #include "stepgraph/graphs/tensors/bridge.h"
 
+#include <cstring>
+#include <mutex>
+#include <unordered_set>
+
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/cuda/EmptyTensor.h>
@@ -100,6 +104,14 @@ std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   return tensors;
 }
 
+std::vector<at::Tensor> distinct(std::vector<at::Tensor> tensors) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::erase_if(tensors, [&](const at::Tensor& tensor) {
+    return !seen.insert(tensor.unsafeGetTensorImpl()).second;
+  });
+  return tensors;
+}
+
 bool same_layout(const at::Tensor& a, const at::Tensor& b) {
   for (int64_t dim = 0; dim < a.dim(); ++dim) {
     if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
@@ -125,6 +137,21 @@ int64_t spare_bytes(c10::Device gpu) {
   size_t total = 0;
   check_cuda(cudaMemGetInfo(&spare, &total), "asking for the free memory");
   return static_cast<int64_t>(spare);
+}
+
+GeneratorState GeneratorState::of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return {generator, generator.get_state()};
+}
+
+bool GeneratorState::is_current() const {
+  return std::memcmp(of(generator).state.data_ptr(), state.data_ptr(), state.nbytes()) == 0;
+}
+
+void GeneratorState::restore() const {
+  at::Generator handle = generator;
+  const std::scoped_lock lock(handle.mutex());
+  handle.set_state(state);
 }
 
 MathMode current_math_mode() {

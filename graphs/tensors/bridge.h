@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
@@ -33,6 +34,9 @@ void for_each_tensor(const c10::IValue& value, const std::function<void(const at
 
 std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values);
 
+/// Each tensor once, in the order of their first places.
+std::vector<at::Tensor> distinct(std::vector<at::Tensor> tensors);
+
 /// Whether two tensors of one shape order their elements alike in memory.
 bool same_layout(const at::Tensor& a, const at::Tensor& b);
 
@@ -41,6 +45,16 @@ c10::Device usable_device(c10::Device device);
 
 /// What a GPU has free, without the blocks that torch's allocator keeps.
 int64_t spare_bytes(c10::Device gpu);
+
+/// A generator, with a state that it has had.
+struct GeneratorState {
+  at::Generator generator;
+  at::Tensor state;
+
+  static GeneratorState of(at::Generator generator);
+  bool is_current() const;
+  void restore() const;
+};
 
 MathMode current_math_mode();
 

@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "stepgraph/collectives/common/report.h"
+#include "stepgraph/executor/common/inputs.h"
 #include "stepgraph/support/host_hooks.h"
 
 namespace stepgraph::python {
@@ -32,6 +33,9 @@ auto released(const Call& call) {
     throw;
   }
 }
+
+/// The tuple must hold only tensors.
+Inputs inputs_of(const py::tuple& tensors);
 
 /// A Python object that any thread may copy and drop.
 using Shared = std::shared_ptr<py::object>;
@@ -57,7 +61,6 @@ std::shared_ptr<T> dropped_without_gil(std::shared_ptr<T> owner) {
 
 void bind_collectives(py::module_& module);
 void bind_executor(py::module_& module);
-void bind_gradient_guard(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_optimizer(py::module_& module);
 

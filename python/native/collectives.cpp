@@ -49,11 +49,6 @@ std::shared_ptr<Communicator> connect(std::optional<c10::Device> device, double 
   return dropped_without_gil(released([&] { return Communicator::from_environment(options); }));
 }
 
-// A traceback can keep a Python object alive long after its block.
-struct BusyUntilEnded {
-  std::unique_ptr<Busy> busy;
-};
-
 void bind_work(py::module_& module) {
   py::class_<Report>(module, "Report", "How a collective or a replay ended.")
       .def_readonly("operation", &Report::operation)
@@ -89,10 +84,6 @@ void bind_work(py::module_& module) {
 
 void bind_collectives(py::module_& module) {
   bind_work(module);
-  py::class_<BusyUntilEnded>(module, "Busy")
-      .def(py::init(
-          [](std::string work) { return BusyUntilEnded{std::make_unique<Busy>(std::move(work))}; }))
-      .def("end", [](BusyUntilEnded& self) { self.busy.reset(); });
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def_static("from_environment", &connect)
       .def_property_readonly("rank", &Communicator::rank)

@@ -11,9 +11,8 @@
 #include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/record/as_is.h"
 #include "stepgraph/graphs/record/call.h"
-#include "stepgraph/python/native/guards.h"
+#include "stepgraph/python/native/binding.h"
 #include "stepgraph/support/error.h"
-#include "stepgraph/support/scope.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/job/job.h"
 
@@ -23,14 +22,8 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using Seconds = std::chrono::duration<double>;
 
-Inputs inputs_of(const py::tuple& tensors) {
-  Inputs inputs;
-  for (const py::handle tensor : tensors) inputs.push_back(THPVariable_Unpack(tensor.ptr()));
-  return inputs;
-}
-
 // The variant's number follows the tensors. It stands for the structure and the guards.
-Inputs inputs_of(const py::tuple& tensors, int64_t variant) {
+Inputs inputs_for(const py::tuple& tensors, int64_t variant) {
   Inputs inputs = inputs_of(tensors);
   inputs.push_back(variant);
   return inputs;
@@ -91,7 +84,7 @@ std::shared_ptr<Executor> compile(py::object step, const py::tuple& example,
     const py::gil_scoped_acquire gil;
     return (*step)(inputs[inputs.size() - 1].toInt(), inputs.tensors()).cast<Tensors>();
   };
-  const Inputs inputs = inputs_of(example, 0);
+  const Inputs inputs = inputs_for(example, 0);
   const CompileOptions options = options_of(given);
   return dropped_without_gil(
       compiling([&] { return std::make_shared<Executor>(run_step, inputs, options); }));
@@ -108,7 +101,7 @@ std::shared_ptr<Executor> from_yaml(const std::string& file, std::optional<c10::
 }
 
 Replay replay(Executor& self, const py::tuple& tensors, int64_t variant) {
-  const Inputs inputs = inputs_of(tensors, variant);
+  const Inputs inputs = inputs_for(tensors, variant);
   return compiling([&] { return self.replay(inputs); });
 }
 
@@ -125,27 +118,6 @@ py::cpp_function shortcut(Executor& executor, const Selector& selector) {
     inputs.push_back(static_cast<int64_t>(*variant));
     return py::make_tuple(*variant, compiling([&] { return executor.replay(inputs); }).outputs());
   });
-}
-
-// Python keeps the guards alive.
-void bind_selector(py::module_& module) {
-  py::class_<Selector>(module, "Selector")
-      .def(py::init())
-      .def("add",
-           [](Selector& self, const py::tuple& tensors, size_t variant, const Guards& guards) {
-             self.add(Signature(inputs_of(tensors)), variant,
-                      [&guards] { return guards.first_broken() < 0; });
-           })
-      .def("find", [](const Selector& self,
-                      const py::tuple& tensors) { return self.find(inputs_of(tensors)); })
-      .def("find_unguarded",
-           [](const Selector& self, const py::tuple& tensors) {
-             return self.find_unguarded(inputs_of(tensors));
-           })
-      .def("explain", [](const Selector& self, const py::tuple& tensors,
-                         const std::vector<std::string>& names) {
-        return self.explain(inputs_of(tensors), names);
-      });
 }
 
 // The comparisons that came closest to their bounds. A failure is an error.
@@ -201,16 +173,6 @@ void bind_step_calls(py::module_& module) {
     const Interception::Pause unseen;
     function();
   });
-  struct Open {
-    std::optional<Scope> scope;
-  };
-  py::class_<Open>(module, "Scope")
-      .def(py::init([](const std::string& name) {
-        auto open = std::make_unique<Open>();
-        open->scope.emplace(name);
-        return open;
-      }))
-      .def("close", [](Open& self) { self.scope.reset(); });
 }
 
 }  // namespace
@@ -218,14 +180,13 @@ void bind_step_calls(py::module_& module) {
 void bind_executor(py::module_& module) {
   bind_results(module);
   bind_step_calls(module);
-  bind_selector(module);
   const py::call_guard<py::gil_scoped_release> no_gil;
   py::class_<Executor, std::shared_ptr<Executor>>(module, "Executor")
       .def_static("compile", &compile)
       .def_static("from_yaml", &from_yaml)
       .def("prepare",
            [](Executor& self, const py::tuple& tensors, int64_t variant) {
-             const Inputs inputs = inputs_of(tensors, variant);
+             const Inputs inputs = inputs_for(tensors, variant);
              compiling([&] { self.prepare(inputs); });
            })
       .def("replay", &replay)
@@ -233,7 +194,7 @@ void bind_executor(py::module_& module) {
       .def("replay_next", [](Executor& self) { return released([&] { return self.replay(); }); })
       .def("verify",
            [](Executor& self, const py::tuple& tensors, int64_t variant, int64_t steps) {
-             const Inputs inputs = inputs_of(tensors, variant);
+             const Inputs inputs = inputs_for(tensors, variant);
              return passed(compiling([&] { return self.verify(inputs, steps); }));
            })
       .def("verify_job",

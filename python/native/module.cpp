@@ -2,6 +2,7 @@
 #include "stepgraph/collectives/engine/engine.h"
 #include "stepgraph/python/native/binding.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/scope.h"
 
 namespace stepgraph::python {
 namespace {
@@ -21,6 +22,11 @@ void translate_to(const py::module_& errors, const char* name) {
     }
   });
 }
+
+// Holds an object until a `with` ends. A traceback can keep a Python object alive long after that.
+struct Block {
+  std::shared_ptr<void> held;
+};
 
 void shut_down(bool in_a_hurry) {
   const py::gil_scoped_release no_gil;
@@ -43,9 +49,13 @@ PYBIND11_MODULE(_native, module) {
 
   bind_collectives(module);
   bind_optimizer(module);
-  bind_gradient_guard(module);
   bind_guards(module);
   bind_executor(module);
+  py::class_<Block>(module, "Block")
+      .def("__enter__", [](const Block&) {})
+      .def("__exit__", [](Block& self, const py::args&) { self.held.reset(); });
+  module.def("scope", [](const std::string& name) { return Block{std::make_shared<Scope>(name)}; });
+  module.def("busy", [](const std::string& work) { return Block{std::make_shared<Busy>(work)}; });
   module.def("shut_down", &shut_down);
 }
 

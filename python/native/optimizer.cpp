@@ -8,6 +8,7 @@
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/optim/data_parallel.h"
+#include "stepgraph/executor/optim/gradient_guard.h"
 #include "stepgraph/graphs/record/call.h"
 #include "stepgraph/python/native/binding.h"
 #include "stepgraph/support/error.h"
@@ -352,8 +353,8 @@ class PythonOptimizer final : public StockOptimizer {
   bool mirrors_;
   at::Tensor mirror_;
   int64_t mirror_version_ = 0;
-  Shared
-      last_read_;  // a list of what `walk` visited, which keeps the addresses from being used again
+  // A list of what `walk` visited, which keeps the addresses from being used again.
+  Shared last_read_;
   std::vector<Group> groups_;
   std::unordered_map<const c10::TensorImpl*, Entry> entries_;
   std::vector<std::pair<const c10::TensorImpl*, Entry*>> in_order_;
@@ -383,6 +384,25 @@ void bind_optimizer(py::module_& module) {
              const Sharding lasts_as_long_as_self(self, communicator);
            })
       .def("gather_state", [](const Adopted& self) { released([&] { self->gather_state(); }); });
+
+  using Number = std::optional<double>;
+  py::class_<GradientGuard, std::shared_ptr<GradientGuard>>(module, "GradientGuard")
+      .def(py::init([](std::shared_ptr<AdoptedOptimizer> optimizer, Number initial, double growth,
+                       double backoff, int64_t growth_every, Number skip_above, Number clip) {
+        GuardOptions options{.skip_above = skip_above, .clip = clip};
+        if (initial) options.loss_scaling = {*initial, growth, backoff, growth_every};
+        return std::make_shared<GradientGuard>(std::move(optimizer), options);
+      }))
+      .def("scaled", &GradientGuard::scaled)
+      .def("update",
+           [](const GradientGuard& self, const py::function& step) {
+             return self.update([&](const at::Tensor& skip) { step(skip); });
+           })
+      .def("state", [](const GradientGuard& self) {
+        py::dict state;
+        for (const auto& [name, tensor] : self.state()) state[name.c_str()] = tensor;
+        return state;
+      });
 
   module.def(
       "clip_grad_norm",

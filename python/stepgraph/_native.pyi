@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -7,19 +7,13 @@ from torch import Tensor
 class Report:
     """How a collective or a replay ended."""
 
-    @property
-    def operation(self) -> str: ...
-    @property
-    def sequence(self) -> int: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def captured(self) -> bool: ...
-    @property
-    def duration(self) -> float | None:
-        """Seconds on the device, if timing was on."""
-    @property
-    def error(self) -> str | None: ...
+    operation: Final[str]
+    sequence: Final[int]
+    bytes: Final[int]
+    captured: Final[bool]
+    duration: Final[float | None]
+    """Seconds on the device, if timing was on."""
+    error: Final[str | None]
 
 class Work:
     """A handle on a collective. Dropping it cancels nothing."""
@@ -36,28 +30,17 @@ class Work:
 class Comparison:
     """One kind of result, against eager's."""
 
-    @property
-    def what(self) -> str: ...
-    @property
-    def error(self) -> float: ...
-    @property
-    def bound(self) -> float: ...
-    @property
-    def step(self) -> int: ...
+    what: Final[str]
+    error: Final[float]
+    bound: Final[float]
+    step: Final[int]
 
 class Evaluation:
     """The held-out rows of all ranks."""
 
-    @property
-    def rows(self) -> int: ...
-    @property
-    def loss(self) -> float: ...
-    @property
-    def accuracy(self) -> float | None: ...
-
-class Busy:
-    def __init__(self, work: str, /) -> None: ...
-    def end(self) -> None: ...
+    rows: Final[int]
+    loss: Final[float]
+    accuracy: Final[float | None]
 
 class Communicator:
     rank: int
@@ -127,9 +110,9 @@ class Selector:
     def find_unguarded(self, tensors: tuple[Tensor, ...], /) -> int | None: ...
     def explain(self, tensors: tuple[Tensor, ...], names: list[str], /) -> str: ...
 
-class Scope:
-    def __init__(self, name: str, /) -> None: ...
-    def close(self) -> None: ...
+class Block:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 class Replay:
     outputs: list[Tensor]
@@ -191,4 +174,6 @@ def as_is(
 ) -> list[Tensor]: ...
 def clip_grad_norm(parameters: list[Tensor], limit: float, /) -> Tensor: ...
 def unobserved(function: Callable[[], object], /) -> None: ...
+def scope(name: str, /) -> Block: ...
+def busy(work: str, /) -> Block: ...
 def shut_down(in_a_hurry: bool, /) -> None: ...

@@ -205,11 +205,8 @@ class Communicator:
 
         It covers all of the process's communicators. Any thread may enter it, and it nests.
         """
-        scope = _native.Busy(work)
-        try:
+        with _native.busy(work):
             yield
-        finally:
-            scope.end()
 
     def enable_timing(self) -> None:
         self.native.enable_timing()

@@ -57,9 +57,12 @@ class Guard(NamedTuple):
     holder: Any
     key: Any
     expected: Any
-    by_value: bool
     name: str
     line: str
+
+    @property
+    def by_value(self) -> bool:
+        return is_plain(self.expected)
 
     def complaint(self) -> str:
         now = read(self.access, self.holder, self.key)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from stepgraph import _native, torch_compat
 from stepgraph.errors import CompileError, InputError
-from stepgraph.guards import Access, Guard, is_plain
+from stepgraph.guards import Access, Guard
 
 _adopted: weakref.WeakValueDictionary[int, _native.AdoptedOptimizer] = weakref.WeakValueDictionary()
 
@@ -92,21 +92,12 @@ def guards_for(optimizer: Optimizer, line: str, adopted: bool) -> Iterator[Guard
     """One that runs as recorded has its settings and its state frozen in place too."""
     name = type(optimizer).__name__
     for hooks in torch_compat.step_hooks(optimizer):
-        yield Guard(
-            Access.LENGTH, hooks, None, len(hooks), True, f"the number of {name}'s hooks", line
-        )
+        yield Guard(Access.LENGTH, hooks, None, len(hooks), f"the number of {name}'s hooks", line)
     if adopted:
         return
+    fields = vars(optimizer)
     for field in ("param_groups", "state"):
-        yield Guard(
-            Access.ITEM,
-            vars(optimizer),
-            field,
-            vars(optimizer)[field],
-            False,
-            f"{name}.{field}",
-            line,
-        )
+        yield Guard(Access.ITEM, fields, field, fields[field], f"{name}.{field}", line)
     for group in optimizer.param_groups:
         for key, value in group.items():
-            yield Guard(Access.ITEM, group, key, value, is_plain(value), f"{name}'s {key}", line)
+            yield Guard(Access.ITEM, group, key, value, f"{name}'s {key}", line)

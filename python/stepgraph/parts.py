@@ -36,11 +36,8 @@ def as_is(function: Callable[..., Any], *arguments: Any) -> Any:
 @contextmanager
 def scope(name: str) -> Iterator[None]:
     """Names the calls inside it, and their backward calls, in errors and plans."""
-    opened = _native.Scope(name)
-    try:
+    with _native.scope(name):
         yield
-    finally:
-        opened.close()
 
 
 def tensors_within_reach(step: Callable[..., Any]) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ from collections import Counter, UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,19 +26,10 @@ MODULE_PLUMBING = nn.Module.__init__.__code__.co_filename
 HAS_SETTINGS = (nn.Module, torch.GradScaler, torch.optim.lr_scheduler.LRScheduler, UserDict)
 
 
-class Seen(NamedTuple):
-    access: Access
-    holder: Any
-    key: Any
-    value: Any
-    """A weak reference for a tensor, since compiling must notice if the step drops it."""
-    name: str
-    line: str
-
-    def is_unchanged(self, now: Any) -> bool:
-        if isinstance(now, Tensor) and isinstance(self.value, weakref.ref):
-            return self.value() is now
-        return now is self.value or (is_plain(now) and is_plain(self.value) and now == self.value)
+def is_unchanged(before: Any, now: Any) -> bool:
+    if isinstance(now, Tensor) and isinstance(before, weakref.ref):
+        return before() is now
+    return now is before or (is_plain(now) and is_plain(before) and now == before)
 
 
 def place_of(holder: Any, name: str) -> tuple[Access, Any] | None:
@@ -88,7 +79,8 @@ class Reads:
     def __init__(self, step: Any) -> None:
         code = getattr(inspect.unwrap(step), "__code__", None)
         self._step_file = code.co_filename if code else None
-        self._runs: list[dict[tuple[Any, ...], Seen]] = []
+        self._runs: list[dict[tuple[Any, ...], Guard]] = []
+        """They expect a tensor weakly, since compiling must notice if the step drops it."""
         self._originals: list[tuple[Access, Any, Any, Tensor]] = []
         self._closures: set[CodeType] = set()
         self._free: dict[tuple[str, int], tuple[Any, str]] = {}
@@ -128,17 +120,18 @@ class Reads:
             self._originals = [each for each in self._originals if id(each[1]) in lasting]
             for place, seen in second.items():
                 if place in self._deciding and place in first:
-                    refuse_counter(seen.name, self._deciding[place], first[place].value, seen.value)
+                    before = first[place].expected
+                    refuse_counter(seen.name, self._deciding[place], before, seen.expected)
 
     def guards(self) -> Iterator[Guard]:
         """For all but what the step itself changes."""
         found = [(seen, read(*seen[:3])) for seen in self._runs[-1].values()]
-        filled = {id(seen.holder) for seen, now in found if not seen.is_unchanged(now)}
+        filled = {id(seen.holder) for seen, now in found if not is_unchanged(seen.expected, now)}
         for seen, now in found:
-            if seen.is_unchanged(now) and not (
+            if is_unchanged(seen.expected, now) and not (
                 seen.access is Access.LENGTH and id(seen.holder) in filled
             ):
-                yield Guard(*seen[:3], now, is_plain(now), seen.name, seen.line)
+                yield seen._replace(expected=now)
 
     def restore_tensors(self) -> None:
         """After a failure: binds each name that held a tensor to that tensor again."""
@@ -277,7 +270,7 @@ class Reads:
             if is_tensor and len(self._runs) == 1:
                 self._originals.append((access, holder, key, value))
             kept = weakref.ref(value) if is_tensor else value
-            self._runs[-1][place] = Seen(access, holder, key, kept, name, line)
+            self._runs[-1][place] = Guard(access, holder, key, kept, name, line)
         return value
 
     def _note_cells(self) -> None:

@@ -40,9 +40,7 @@ def mode_guards(device: torch.device, asks_for_grad_mode: bool) -> Iterator[Guar
     if asks_for_grad_mode:
         questions.append((torch.is_grad_enabled, ()))
     for ask, arguments in questions:
-        yield Guard(
-            Access.CALL, ask, arguments, ask(*arguments), True, f"torch.{ask.__name__}()", ""
-        )
+        yield Guard(Access.CALL, ask, arguments, ask(*arguments), f"torch.{ask.__name__}()", "")
 
 
 class Variant:

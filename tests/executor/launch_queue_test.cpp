@@ -49,10 +49,10 @@ class AbortedQueue : public testing::Test {
 
   Group group;
   Group other;
-  Variant plain{Signature(Inputs())};
-  Variant gated{Signature(Inputs())};
-  Variant sharded{Signature(Inputs())};
-  Variant with_statistics{Signature(Inputs())};
+  Variant plain;
+  Variant gated;
+  Variant sharded;
+  Variant with_statistics;
   LaunchQueue queue{64};
 };
 

@@ -1,16 +1,10 @@
 #include <algorithm>
-#include <set>
 
 #include <ATen/ops/empty.h>
 
-#include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/loops/kernel.h"
-#include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
-#include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/run/calls.h"
 #include "stepgraph/graphs/run/runner.h"
-#include "stepgraph/graphs/run/scratch.h"
 #include "stepgraph/torch_compat/allocator_hook.h"
 #include "stepgraph/torch_compat/capture.h"
 
@@ -72,31 +66,6 @@ Survey survey_allocations(const Program& program, const Bindings& bindings) {
   }
   drop_cublas_workspaces(stream);
   return survey;
-}
-
-void prepare_calls(const Program& program, c10::Device device) {
-  std::vector<KernelSource> sources;
-  for (const Node& node : program.nodes) {
-    if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
-  }
-  Kernel::load_all(sources);
-
-  std::set<std::string> seen;
-  for (const Node& node : program.nodes) {
-    if (node.op != own_calls::Matmul::op && !has_trait(node.op, Trait::convolution) &&
-        !has_trait(node.op, Trait::convolution_backward))
-      continue;
-    Program single = alone(node, program.buffers);
-    if (seen.insert(to_text(single)).second)
-      Scratch(std::move(single), device, Scratch::Fill::numbers).call();
-  }
-}
-
-void rehearse_collectives(const Program& program, const Bindings& bindings) {
-  for (const Node& node : program.nodes) {
-    if (node.effect != Effect::collective) continue;
-    Scratch(alone(node, program.buffers), bindings.device, Scratch::Fill::zeros).call();
-  }
 }
 
 }  // namespace stepgraph
