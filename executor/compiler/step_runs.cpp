@@ -91,6 +91,8 @@ Recording StepRuns::record() {
     // A capture allocates from a pool of its own, and cannot take back the cache if it runs short.
     check_cuda(cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream()), "warming up");
     c10::cuda::CUDACachingAllocator::emptyCache();
+  } else {
+    keeper_.protect(context_.options.hidden_state, context_.options.as_is);
   }
   const auto step = [&](const HasSeen& has_seen) {
     std::vector<at::Tensor> outputs = call_step(variant_.inputs, Mode::dry);

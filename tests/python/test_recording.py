@@ -1,5 +1,6 @@
 """Torch makes the same calls while a step is recorded as it does otherwise."""
 
+import ctypes
 import re
 
 import torch
@@ -46,3 +47,19 @@ def test_function_transforms_work_in_a_step_and_after_it(device):
     executor = stepgraph.compile(slopes, (x + 1,))
     for found in (executor(x), slopes(x)):
         torch.testing.assert_close(found, x.cos() * x + x.sin())
+
+
+def test_recording_again_leaves_hidden_state_alone():
+    count = torch.zeros(1)
+    hidden = ctypes.c_float.from_address(count.data_ptr())
+
+    def bump(x):
+        hidden.value += 1
+        return x + 1
+
+    executor = stepgraph.compile(
+        lambda x: stepgraph.as_is(bump, x), (torch.ones(2),), hidden_state=[count], check_every=1
+    )
+    for _ in range(3):
+        executor()
+    assert count.item() == 3
