@@ -13,8 +13,9 @@ fail() {
 declare -A sources=(
   [arrays]="trainer/formats/array.cpp trainer/formats/npy.cpp trainer/formats/safetensors.cpp
             trainer/formats/tokens.cpp"
-  [csv]="trainer/data/csv/*.cpp trainer/data/text_file.cpp trainer/stepfile/syntax/encoding.cpp trainer/stepfile/names.cpp"
-  [program]="graphs/program/*.cpp graphs/loops/call.cpp graphs/loops/loop.cpp graphs/loops/ops.cpp"
+  [csv]="trainer/data/csv/*.cpp trainer/data/text_file.cpp trainer/stepfile/syntax/encoding.cpp
+         trainer/stepfile/names.cpp"
+  [program]="graphs/program/*.cpp graphs/loops/call.cpp"
   [run_files]="trainer/checkpoint/manifest.cpp trainer/report/history.cpp
                trainer/report/metrics.cpp trainer/report/tensorboard.cpp support/checksum.cpp
                support/files.cpp"

@@ -4,6 +4,7 @@
 #include <map>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "stepgraph/graphs/loops/source.h"
 #include "stepgraph/support/error.h"
@@ -51,6 +52,8 @@ class Tracer {
   std::string expression(const loops::Instruction& value) const {
     if (value.op == loops::Op::load) return names_[value.view.buffer];
     if (value.op == loops::Op::constant) return fmt::format("T({:#})", value.number);
+    // It may be contracted into a sum. The registers that this saves keep one more block resident.
+    if (value.op == loops::Op::mul) return fmt::format("v{}", fmt::join(value.arguments, " * v"));
     return loops::arithmetic(value);
   }
 
