@@ -21,6 +21,8 @@ namespace {
 constexpr uint8_t unwritten_byte = 0xA5;
 
 HostScalar host_scalar(const at::Tensor& tensor) {
+  // A dispatch mode would get a plain number in the tensor's place.
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   HostScalar scalar{.dtype = to_dtype(tensor.scalar_type()),
                     .wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number()};
   if (tensor.is_floating_point()) {

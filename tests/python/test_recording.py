@@ -33,12 +33,12 @@ def test_calls_under_a_dispatch_mode_are_recorded(device):
 
     def step(x):
         with FlopCounterMode(display=False):
-            total.add_(x @ x)
+            total.add_(x @ x * 2)
 
     executor = stepgraph.compile(step, (torch.eye(2, device=device),))
     for _ in range(5):
         executor()
-    assert total.tolist() == [[5, 0], [0, 5]]
+    assert total.tolist() == [[10, 0], [0, 10]]
 
 
 def test_function_transforms_work_in_a_step_and_after_it(device):
