@@ -6,12 +6,12 @@ namespace stepgraph {
 namespace {
 
 thread_local StepScope* current_scope = nullptr;
+auto* const left_for_good = new std::list<std::shared_ptr<GraphHold>>();
 
 }  // namespace
 
 CallersGraphs::~CallersGraphs() {
   if (sweep()) return;
-  static auto* left_for_good = new std::list<std::shared_ptr<GraphHold>>();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   left_for_good->splice(left_for_good->end(), holds_);
