@@ -17,6 +17,10 @@ namespace stepgraph {
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
+namespace {
+thread_local int open_captures = 0;
+}
+
 c10::cuda::CUDAStream compile_stream(c10::DeviceIndex gpu) {
   thread_local auto* streams = new std::map<c10::DeviceIndex, CudaStream>();
   CudaStream& stream = (*streams)[gpu];
@@ -172,9 +176,15 @@ StreamCapture::StreamCapture(cudaStream_t stream, GraphPool& pool,
     generators_.push_back(std::make_unique<CapturedGenerator>(generators[i], words[i]));
   }
   begin();
+  ++open_captures;
+}
+
+bool StreamCapture::active() {
+  return open_captures > 0;
 }
 
 StreamCapture::~StreamCapture() {
+  --open_captures;
   if (!open_) return;
   cudaGraph_t graph = nullptr;
   try {

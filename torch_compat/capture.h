@@ -54,6 +54,9 @@ class StreamCapture {
   StreamCapture(const StreamCapture&) = delete;
   StreamCapture& operator=(const StreamCapture&) = delete;
 
+  /// Whether this thread is in one.
+  static bool active();
+
   /// For each generator, where its next kernel draws, counted from the start of the step.
   std::vector<int64_t> offsets() const;
   void set_offset(size_t generator, int64_t offset);

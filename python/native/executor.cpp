@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "stepgraph/collectives/communicator.h"
@@ -14,6 +15,7 @@
 #include "stepgraph/python/native/binding.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
+#include "stepgraph/torch_compat/capture.h"
 #include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph::python {
@@ -29,6 +31,17 @@ Inputs inputs_for(const py::tuple& tensors, int64_t variant) {
   return inputs;
 }
 
+// Garbage may hold another executor or graph, and freeing that would break a capture. So Python
+// that is called in one pauses the collector, until it is next called outside one or returned to.
+void pause_collector_if_capturing() {
+  thread_local bool paused = false;
+  if (StreamCapture::active()) {
+    paused = PyGC_Disable() != 0 || paused;
+  } else if (std::exchange(paused, false)) {
+    PyGC_Enable();
+  }
+}
+
 // As `released`, for a call that may run the step's host code.
 template <typename Call>
 auto compiling(const Call& call) {
@@ -38,6 +51,7 @@ auto compiling(const Call& call) {
     const py::gil_scoped_acquire gil;
     return locate().cast<std::string>();
   }});
+  const auto at_return = c10::make_scope_exit(pause_collector_if_capturing);
   return released(call);
 }
 
@@ -82,6 +96,7 @@ std::shared_ptr<Executor> compile(py::object step, const py::tuple& example,
                                   const py::kwargs& given) {
   const auto run_step = [step = share(std::move(step))](const Inputs& inputs) {
     const py::gil_scoped_acquire gil;
+    pause_collector_if_capturing();
     return (*step)(inputs[inputs.size() - 1].toInt(), inputs.tensors()).cast<Tensors>();
   };
   const Inputs inputs = inputs_for(example, 0);
@@ -165,6 +180,7 @@ void bind_step_calls(py::module_& module) {
   module.def("as_is", [](py::object function, const Tensors& tensors) {
     const auto run = [function = share(std::move(function))](at::TensorList given) {
       const py::gil_scoped_acquire gil;
+      pause_collector_if_capturing();
       return (*function)(given.vec()).cast<Tensors>();
     };
     return released([&] { return as_is(run, tensors); });

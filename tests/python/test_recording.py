@@ -1,7 +1,9 @@
 """Torch makes the same calls while a step is recorded as it does otherwise."""
 
 import ctypes
+import gc
 import re
+from collections import deque
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -63,3 +65,19 @@ def test_recording_again_leaves_hidden_state_alone():
     for _ in range(3):
         executor()
     assert count.item() == 3
+
+
+def test_an_executor_that_has_become_garbage_does_not_break_a_capture(device):
+    x = torch.ones(2, device=device)
+    take = [stepgraph.compile(torch.sin, (x,), check=False) for _ in range(8)].pop
+    kept = deque()
+
+    def step(x):
+        cycle = [take()]
+        cycle.append(cycle)
+        del cycle
+        kept.append([[] for _ in range(5000)])  # enough to set the collector off, now or later
+        return x + 1
+
+    assert stepgraph.compile(step, (x,))().tolist() == [2, 2]
+    assert gc.isenabled()
