@@ -20,7 +20,9 @@ T pick(int& choices, const std::vector<T>& options) {
 
 void check(const csv::Table& table, const DataSpec& spec, TargetKind kind) {
   const size_t rows = table.lines.size();
-  const size_t targets = spec.inputs.empty() ? rows * spec.target.size() : 0;
+  const size_t targets =
+      rows *
+      (kind == TargetKind::classes ? std::min<size_t>(1, spec.target.size()) : spec.target.size());
   const auto finite = [](float value) { return std::isfinite(value); };
   require(rows > 0 && !table.input_names.empty(), "a table is not empty");
   require(std::ranges::adjacent_find(table.lines, std::greater_equal()) == table.lines.end(),
@@ -31,8 +33,9 @@ void check(const csv::Table& table, const DataSpec& spec, TargetKind kind) {
   require(table.labels.size() == (kind == TargetKind::classes ? targets : 0) &&
               table.labels.size() + table.targets.size() == targets,
           "each row has every target");
-  require(std::ranges::all_of(table.inputs, finite) && std::ranges::all_of(table.targets, finite),
-          "numbers are finite");
+  require(std::ranges::none_of(table.inputs, [](float value) { return std::isinf(value); }) &&
+              std::ranges::all_of(table.targets, finite),
+          "numbers are finite, or missing");
   require(std::ranges::all_of(table.labels, [](int64_t label) { return label >= 0; }),
           "labels count from 0");
 }

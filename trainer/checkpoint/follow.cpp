@@ -65,7 +65,11 @@ Arranged data_to_resume(const StepFile& file, std::shared_ptr<Dataset> dataset,
 }
 
 Start start_of(const StepFile& file, std::shared_ptr<Dataset> dataset, int ranks) {
-  if (!file.weights) return {std::move(dataset)};
+  const auto with_labels = [&](const std::shared_ptr<Dataset>& data) {
+    return with_labels_for(
+        data, [&] { return check_model(file, data->layout(), ranks).classes.value_or(0); });
+  };
+  if (!file.weights) return {with_labels(dataset)};
   const auto& [path, strict, where] = *file.weights;
   const auto [tensors, found] = find_weights(path, refuse_damage);
   Arranged data{std::move(dataset)};
@@ -78,6 +82,7 @@ Start start_of(const StepFile& file, std::shared_ptr<Dataset> dataset, int ranks
       keep_split(file.data, manifest, data);
     }
   }
+  data.dataset = with_labels(data.dataset);
   const ModelSummary model = check_model(file, data.dataset->layout(), ranks);
   Start start{data.dataset, read_weights(tensors, model, strict, where), std::move(data.notes)};
   if (!strict) {

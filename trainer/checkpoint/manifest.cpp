@@ -1,5 +1,7 @@
 #include "stepgraph/trainer/checkpoint/manifest.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -22,10 +24,30 @@ std::string dump(const json& value, int indent = -1) {
 }
 
 json field_object(const Field& field) {
-  return {{"name", field.name},
-          {"shape", field.shape},
-          {"classes", or_null(field.classes)},
-          {"columns", field.columns}};
+  json object{{"name", field.name},
+              {"shape", field.shape},
+              {"classes", or_null(field.classes)},
+              {"columns", field.columns}};
+  for (const auto& [categories, fill, flagged, mean, deviation] : field.encoding) {
+    object["encoding"].push_back({{"categories", categories},
+                                  {"fill", fill},
+                                  {"flagged", flagged},
+                                  {"mean", mean},
+                                  {"deviation", deviation}});
+  }
+  if (!field.labels.empty()) object["labels"] = field.labels;
+  return object;
+}
+
+ColumnEncoding read_column(const json& object) {
+  ColumnEncoding column{object.at("categories"), object.at("fill"), object.at("flagged"),
+                        object.at("mean"), object.at("deviation")};
+  const bool fills =
+      column.categories.empty() ||
+      (column.fill >= 0 && column.fill < static_cast<double>(column.categories.size()));
+  if (!fills || column.deviation <= 0 || !std::ranges::is_sorted(column.categories))
+    throw std::range_error("a column's encoding is impossible");
+  return column;
 }
 
 int64_t count_of(const json& value, int64_t least = 0, int64_t most = int64_t{1} << 62) {
@@ -42,6 +64,13 @@ Field read_field(const json& object) {
   if (count_elements(field.shape, 1) > limits::tensor_elements)
     throw std::range_error("a row is too large");
   if (!object.at("classes").is_null()) field.classes = count_of(object["classes"], 1);
+  field.encoding = mapped(object.value("encoding", json::array()), read_column);
+  if (!field.encoding.empty() && (field.encoding.size() != field.columns.size() ||
+                                  field.shape != std::vector{width_of(field.encoding)}))
+    throw std::range_error("the encoding does not fit the columns");
+  field.labels = object.value("labels", std::vector<std::string>());
+  if (!field.labels.empty() && std::ssize(field.labels) != field.classes.value_or(2))
+    throw std::range_error("the labels do not fit the classes");
   return field;
 }
 
@@ -87,7 +116,9 @@ Manifest about_weights(const Manifest& manifest) {
 
 std::string to_text(const Manifest& manifest) {
   const auto& [inputs, target] = manifest.layout;
-  json object{{"version", format_version},
+  const bool is_plain =
+      (inputs.empty() || inputs[0].encoding.empty()) && (!target || target->labels.empty());
+  json object{{"version", is_plain ? 1 : format_version},
               {"step", manifest.step},
               {"ranks", manifest.ranks},
               {"device", manifest.device},
@@ -124,7 +155,7 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
   object.erase("crc32c");
   if (sum != crc32c(dump(object))) throw DamageError({path}, "its checksum is wrong.");
   try {
-    if (count_of(object.at("version"), 1) == format_version) return manifest_of(object);
+    if (count_of(object.at("version"), 1) <= format_version) return manifest_of(object);
   } catch (const std::exception& error) {
     throw DamageError({path}, fmt::format("its contents make no sense: {}.", error.what()));
   }

@@ -15,7 +15,8 @@
 
 namespace stepgraph::checkpoint {
 
-inline constexpr int format_version = 1;
+/// Version 2 has a table's encoding or its classes by name. Without those, 1 is written.
+inline constexpr int format_version = 2;
 inline constexpr const char* manifest_name = "checkpoint.json";
 inline constexpr const char* weights_name = "model.safetensors";
 inline constexpr const char* state_name = "state.safetensors";

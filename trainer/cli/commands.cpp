@@ -123,14 +123,15 @@ JobOptions with_topology(JobOptions options, const std::string& name) {
 
 CheckedInput check_input(const StepFile& file, int ranks) {
   auto [dataset, weights, notes] = checkpoint::start_of(file, load_dataset(file, ranks), ranks);
+  std::ranges::copy(dataset->notes(), std::inserter(notes, notes.begin()));
   ModelSummary model = check_model(file, dataset->layout(), ranks);
   check_fit(file, model, *dataset, ranks);
   return {std::move(dataset), std::move(model), std::move(notes)};
 }
 
 int validate_command(const Context& context) {
-  const StepFile& file = context.file;
-  const CheckedInput input = check_input(file, context.ranks);
+  const CheckedInput input = check_input(context.file, context.ranks);
+  const StepFile file = fitted_to(context.file, *input.dataset, context.ranks);
   const auto& [dataset, model, of_weights] = input;
   std::vector<std::string> notes = check_orders(context, input);
   notes.insert(notes.begin(), of_weights.begin(), of_weights.end());

@@ -1,5 +1,8 @@
 #include "stepgraph/trainer/job/predict.h"
 
+#include <iomanip>
+#include <sstream>
+
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -18,17 +21,22 @@ struct Results {
   const char* key;     // in JSON
   const char* column;  // in CSV
   at::Tensor values;
+  std::span<const std::string> names;  // of the classes, if the values are those and they have any
 };
 
 std::vector<Results> results_of(const at::Tensor& output, const Predictor& predictor, bool raw) {
   if (raw || !predictor.file().loss) return {{"outputs", "output", output}};
-  const auto with = [](const at::Tensor& classes, const at::Tensor& probabilities) {
-    return std::vector<Results>{{"predictions", "prediction", classes},
+  std::span<const std::string> names;
+  if (predictor.layout().target) names = predictor.layout().target->labels;
+  const auto with = [&](const at::Tensor& classes, const at::Tensor& probabilities) {
+    return std::vector<Results>{{"predictions", "prediction", classes, names},
                                 {"probabilities", "probability", probabilities}};
   };
   switch (predictor.file().loss->kind) {
-    case LossSpec::Kind::cross_entropy:
-      return with(output.argmax(-1), output.softmax(-1).amax(-1));
+    case LossSpec::Kind::cross_entropy: {
+      const at::Tensor scores = names.empty() ? output : output.slice(-1, 0, std::ssize(names));
+      return with(scores.argmax(-1), scores.softmax(-1).amax(-1));
+    }
     case LossSpec::Kind::binary_cross_entropy:
       return with(output.gt(0).to(at::kLong), output.sigmoid());
     default:
@@ -46,9 +54,20 @@ void with_row(const at::Tensor& values, int64_t row, const Visit& visit) {
   }
 }
 
+const std::string& class_of(const Results& results, int64_t row) {
+  return results.names[results.values.const_data_ptr<int64_t>()[row]];
+}
+
+std::string csv_cell(const std::string& text) {
+  if (text.find_first_of(",\"\n") == std::string::npos) return text;
+  std::ostringstream cell;
+  cell << std::quoted(text, '"', '"');
+  return cell.str();
+}
+
 std::string csv_header(const std::vector<Results>& all) {
   std::vector<std::string> names;
-  for (const auto& [key, column, values] : all) {
+  for (const auto& [key, column, values, classes] : all) {
     const int64_t width = values.numel() / values.size(0);
     for (int64_t i = 0; i < width; ++i)
       names.push_back(width == 1 ? column : fmt::format("{}_{}", column, i));
@@ -60,6 +79,10 @@ std::string csv_rows(const std::vector<Results>& all) {
   std::string text;
   for (int64_t row = 0; row < all[0].values.size(0); ++row) {
     for (const Results& results : all) {
+      if (!results.names.empty()) {
+        text += csv_cell(class_of(results, row)) + ",";
+        continue;
+      }
       with_row(results.values, row,
                [&](auto cells) { text += fmt::format("{},", fmt::join(cells, ",")); });
     }
@@ -69,10 +92,14 @@ std::string csv_rows(const std::vector<Results>& all) {
 }
 
 void add_to_object(const std::vector<Results>& all, Json& object) {
-  for (const auto& [key, column, values] : all) {
-    Json& rows = object[key];
-    for (int64_t row = 0; row < values.size(0); ++row) {
-      with_row(values, row, [&](auto cells) {
+  for (const Results& results : all) {
+    Json& rows = object[results.key];
+    for (int64_t row = 0; row < results.values.size(0); ++row) {
+      if (!results.names.empty()) {
+        rows.push_back(class_of(results, row));
+        continue;
+      }
+      with_row(results.values, row, [&](auto cells) {
         rows.push_back(cells.size() == 1 ? Json(cells[0])
                                          : Json(std::vector(cells.begin(), cells.end())));
       });
@@ -98,7 +125,8 @@ int predict_command(const Context& context) {
             fmt::format("A checkpoint is damaged, so an older one is used. {}", error.what()));
       });
   if (const std::optional<Field>& target = predictor.layout().target;
-      target && target->columns.size() > 1 && target->columns != predictor.file().data.target) {
+      target && target->labels.empty() && target->columns.size() > 1 &&
+      target->columns != predictor.file().data.target) {
     context.console.note(fmt::format("The outputs are in the checkpoint's order: {}.",
                                      fmt::join(target->columns, ", ")));
   }
@@ -106,8 +134,10 @@ int predict_command(const Context& context) {
   std::optional<OutputFile> out;
   const fs::path draft = request.out + checkpoint::unfinished_suffix;
   int64_t rows = 0;
-  const int64_t left_over =
-      predictor.run({request.data.begin(), request.data.end()}, [&](const at::Tensor& output) {
+  std::vector<std::string> notes;
+  const int64_t left_over = predictor.run(
+      {request.data.begin(), request.data.end()},
+      [&](const at::Tensor& output) {
         const std::vector<Results> results = results_of(output, predictor, request.raw);
         const bool first = std::exchange(rows, rows + output.size(0)) == 0;
         if (request.json && request.out.empty()) {
@@ -117,7 +147,9 @@ int predict_command(const Context& context) {
         const std::string text = (first ? csv_header(results) : "") + csv_rows(results);
         if (first && !request.out.empty()) out.emplace(draft);
         out ? out->write(text) : context.console.print(text);
-      });
+      },
+      &notes);
+  for (const std::string& note : notes) context.console.note(note);
   if (left_over > 0)
     context.console.note(
         fmt::format("A row is too long for the last {} of the data.", counted(left_over, "token")));
@@ -126,6 +158,7 @@ int predict_command(const Context& context) {
     context.console.print(fmt::format("Wrote {} to {}.\n", counted(rows, "row"), request.out));
   }
   object["rows"] = rows;
+  object["notes"] = notes;
   context.console.answer(object);
   return done;
 }

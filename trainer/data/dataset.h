@@ -26,6 +26,9 @@ class Dataset {
   virtual const BatchLayout& layout() const = 0;
   int64_t rows(Split split) const { return starts(split).rows; }
 
+  /// What reading has filled in or left out, as sentences for the user.
+  virtual std::vector<std::string> notes() const { return {}; }
+
   /// Throws InputError, naming the file, line and column, for a label of `classes` or more.
   virtual void check_labels(int64_t classes) const = 0;
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "stepgraph/support/mapped.h"
+#include "stepgraph/trainer/stepfile/column_encoding.h"
 
 namespace stepgraph {
 
@@ -23,12 +24,18 @@ struct Field {
   /// Set when the values are int64: they lie from 0 to `classes` - 1. Otherwise they are float32.
   std::optional<int64_t> classes;
   std::vector<std::string> columns;  ///< their names, where it comes from a CSV file
+  Encoding encoding;                 ///< of those columns, for an input
+  std::vector<std::string> labels;   ///< a target's classes by name, unless they are their numbers
+
+  bool operator==(const Field&) const = default;
 };
 
 /// What a batch holds: the inputs in this order, then the target.
 struct BatchLayout {
   std::vector<Field> inputs;
   std::optional<Field> target;
+
+  bool operator==(const BatchLayout&) const = default;
 };
 
 inline std::vector<std::string> input_names(const BatchLayout& layout) {

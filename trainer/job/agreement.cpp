@@ -51,6 +51,7 @@ Facts names_in(const BatchLayout& layout) {
   if (layout.inputs.size() > 1) add_columns("input array", input_names(layout), facts);
   add_columns("input column", layout.inputs[0].columns, facts);
   if (layout.target) add_columns("target column", layout.target->columns, facts);
+  if (layout.target) add_columns("class", layout.target->labels, facts);
   return facts;
 }
 
@@ -81,6 +82,7 @@ void require_agreement(Communicator& communicator, std::string_view subject, con
 Facts facts_of(const StepFile& file) {
   Facts facts = flatten(file.whole);
   facts.erase("data.file");
+  if (facts.contains("data.validation_file")) facts["data.validation_file"] = "given";
   if (file.weights) facts["weights.file"] = "given";
   return facts;
 }

@@ -1,6 +1,8 @@
+#include <ATen/ATen.h>
 #include <fmt/format.h>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/numbers.h"
 #include "stepgraph/trainer/job/job.h"
 
 namespace stepgraph {
@@ -21,7 +23,32 @@ void check_batch(const Traits& traits, Split split, int64_t rows, int ranks) {
   }
 }
 
+// Each class then counts the same in all, and a row's weight is 1 on average.
+std::vector<double> balanced_weights(const Dataset& dataset) {
+  const at::Tensor counts = at::zeros({dataset.layout().target->classes.value_or(1)}, at::kDouble);
+  dataset.read(Split::train, dataset.columns(Split::train).size() - 1,
+               [&](const at::Tensor& labels) {
+                 counts.add_(labels.flatten().to(at::kLong).bincount({}, counts.numel()));
+               });
+  const at::Tensor weights = at::where(counts.gt(0), counts.sum() / counts.gt(0).sum() / counts, 1);
+  return {weights.const_data_ptr<double>(), weights.const_data_ptr<double>() + weights.numel()};
+}
+
 }  // namespace
+
+StepFile fitted_to(StepFile file, const Dataset& dataset, int ranks) {
+  TrainSpec& train = file.train;
+  const int64_t epoch =
+      ceil_div(ceil_div(dataset.rows(Split::train), file.data.batch * ranks), train.accumulate);
+  if (train.epochs) train.steps = *train.epochs * epoch;
+  if (file.optimizer && file.optimizer->schedule.steps == 0)
+    file.optimizer->schedule.steps = train.steps;
+  if (train.patience && train.validate_every == 0) train.validate_every = epoch;
+  if (file.loss && file.loss->balanced && dataset.layout().target &&
+      dataset.layout().target->classes)
+    file.loss->class_weights = balanced_weights(dataset);
+  return file;
+}
 
 void check_fit(const StepFile& file, const ModelSummary& model, const Dataset& dataset, int ranks) {
   if (model.classes) dataset.check_labels(*model.classes);

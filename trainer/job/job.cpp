@@ -124,7 +124,9 @@ Job::Job(StepFile file, const JobOptions& options)
   if (compares && file_.weights)
     require_agreement(*communicator_, "starting weights", facts_of(start));
   dataset_ = start.dataset;
-  notes_ = start.notes;
+  notes_ = dataset_->notes();
+  notes_.insert(notes_.end(), start.notes.begin(), start.notes.end());
+  file_ = fitted_to(std::move(file_), *dataset_, ranks());
 
   at::manual_seed(file_.seed);
   model_ =
@@ -166,6 +168,10 @@ void Job::replace_data(std::shared_ptr<Dataset> dataset, const std::vector<size_
   if (dataset == dataset_) return;
   if (!input_order.empty()) model_->reorder_inputs(file_, dataset->layout(), input_order);
   dataset_ = std::move(dataset);
+  if (file_.loss && file_.loss->balanced) {
+    file_ = fitted_to(std::move(file_), *dataset_, ranks());
+    model_->set_class_weights(file_.loss->class_weights);
+  }
   evaluator_.reset();
   validation_feed_.reset();
   training_feed_.reset();  // the device may have no room for both

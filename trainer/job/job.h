@@ -50,6 +50,10 @@ std::shared_ptr<Dataset> load_dataset(const StepFile& file, int ranks);
 /// Throws InputError unless the model can take the data's labels, and every batch that a rank gets.
 void check_fit(const StepFile& file, const ModelSummary& model, const Dataset& dataset, int ranks);
 
+/// The file with what it leaves to the data filled in: the steps of its epochs, how often it
+/// validates to stop early, and balanced class weights.
+StepFile fitted_to(StepFile file, const Dataset& dataset, int ranks);
+
 /// The device that the options name, or else a GPU if there is one. Only then is the driver asked.
 c10::Device wanted_device(const JobOptions& options);
 
@@ -75,7 +79,7 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
   const std::shared_ptr<Dataset>& shared_dataset() const { return dataset_; }
   /// Takes the same rows in another arrangement, from their start. `input_order` is as in Arranged.
   void replace_data(std::shared_ptr<Dataset> dataset, const std::vector<size_t>& input_order);
-  /// What became of the file's `weights`, as sentences for the user.
+  /// What became of the data's gaps and of the file's `weights`, as sentences for the user.
   const std::vector<std::string>& notes() const { return notes_; }
   /// Options for another job of the same file, which shares this one's data and ranks.
   JobOptions beside(JobOptions options) const;

@@ -41,7 +41,15 @@ DataSpec spec_of(const std::vector<fs::path>& data, DataSpec spec, const BatchLa
     spec.inputs.push_back(input.name);
     (input.classes ? spec.ids : spec.numbers).push_back(input.name);
   }
-  if (spec.format == Format::csv) spec.inputs = layout.inputs[0].columns;
+  spec.validation_file.clear();
+  spec.encoding = layout.inputs[0].encoding;
+  if (spec.format == Format::csv) {
+    spec.inputs = layout.inputs[0].columns;
+  } else if (!spec.encoding->empty()) {
+    throw InputError(
+        spec.where,
+        "the model was trained on a table whose columns it encodes. Give the new rows as CSV.");
+  }
   return spec;
 }
 
@@ -103,7 +111,7 @@ void Predictor::check_fit(const BatchLayout& given, const Location& where) const
         where, fmt::format("the model has {} inputs. Give them as arrays.", layout_.inputs.size()));
   }
   for (size_t i = 0; i < given.inputs.size(); ++i) {
-    const auto& [name, shape, classes, columns] = layout_.inputs[i];
+    const auto& [name, shape, classes, columns, encoding, labels] = layout_.inputs[i];
     const Field& field = given.inputs[i];
     if (!can_reshape(field.shape, shape) || field.classes.has_value() != classes.has_value()) {
       throw InputError(where,
@@ -118,11 +126,13 @@ void Predictor::check_fit(const BatchLayout& given, const Location& where) const
 }
 
 int64_t Predictor::run(const std::vector<fs::path>& data,
-                       const std::function<void(const at::Tensor&)>& take) const {
+                       const std::function<void(const at::Tensor&)>& take,
+                       std::vector<std::string>* notes) const {
   const c10::DeviceGuard on_device(device_);
   const DataSpec spec = spec_of(data, file_.data, layout_);
   const std::shared_ptr<Dataset> dataset = load_dataset(spec, TargetKind::numbers, 0, 1);
   check_fit(dataset->layout(), spec.where);
+  if (notes != nullptr) *notes = dataset->notes();
 
   const auto step = [this](const Inputs& inputs) {
     const MathModeGuard math(math_mode(file_));

@@ -26,8 +26,10 @@ class Predictor {
 
   /// Checks all rows of these files, and then hands `take` the model's output for one batch after
   /// another, as float32 on the host. Returns how many tokens or bytes at the end fill no row.
+  /// `notes` gets the data's.
   int64_t run(const std::vector<std::filesystem::path>& data,
-              const std::function<void(const at::Tensor&)>& take) const;
+              const std::function<void(const at::Tensor&)>& take,
+              std::vector<std::string>* notes = nullptr) const;
 
  private:
   void follow(const checkpoint::Manifest& manifest, const JobOptions& options);

@@ -72,6 +72,13 @@ Restored restore(Job& job, const Found& found) {
   const c10::DeviceGuard on_device(job.device());
   const auto& [folder, manifest] = found;
   Arranged data = data_to_resume(job.file(), job.shared_dataset(), found);
+  if (const auto& shape = data.dataset->layout().inputs[0].shape;
+      data.input_order.empty() && shape != job.dataset().layout().inputs[0].shape) {
+    throw InputError({folder},
+                     fmt::format("its categories and flags make {} inputs, and those of these rows "
+                                 "make {}. Resume with the command, or start from `weights:`.",
+                                 shape.at(0), job.dataset().layout().inputs[0].shape.at(0)));
+  }
   const TensorsByName weights = read_weights(folder / weights_name, job.model().summary()).tensors;
   const SavedState state(folder / state_name);
   const auto optimizer =
@@ -98,6 +105,10 @@ Restored restore(Job& job, const Found& found) {
       const std::string saved = std::string(guard_prefix) + name;
       if (state.has(saved)) tensor.copy_(state.get(saved, {}));
     }
+  }
+  const std::vector<std::string> said = job.dataset().notes();
+  for (std::string& note : data.dataset->notes()) {
+    if (std::ranges::count(said, note) == 0) data.notes.push_back(std::move(note));
   }
   job.replace_data(data.dataset, data.input_order);
   job.seek({manifest.step, manifest.rows_drawn, manifest.position});

@@ -201,6 +201,7 @@ Site& Builder::build_layer(const Place& outer, const Value& options, TensorTypes
     }
   }
   site.trains = context.trains();
+  summary_.kinds[site.path] = options.text;
   add_to_outline(context, site.path, has_weights, layer.outputs, summary_.outline);
   close_site(site, std::move(layer), context.consumed(), options.where);
   return site;

@@ -46,6 +46,13 @@ int64_t check_classes(const StepFile& file, const Shape& output, const Field& ta
                                         describe(output), *target.classes,
                                         describe(with_last(target.shape, *target.classes))));
   }
+  const int64_t weights = std::ssize(file.loss->class_weights);
+  if (!file.loss->balanced && weights > 0 && weights != output.back()) {
+    throw InputError(
+        where,
+        fmt::format("`class_weights` has {} numbers, and the model {} outputs. Give one for each.",
+                    weights, output.back()));
+  }
   return output.back();
 }
 
@@ -124,6 +131,16 @@ Model::Model(const StepFile& file, const BatchLayout& layout, ModelOptions optio
   network_->weights.allocate(options_.device, file.channels_last);
   if (loss_ && loss_->pos_weight)
     pos_weight_ = at::full({}, *loss_->pos_weight, at::device(options_.device).dtype(at::kFloat));
+  if (!loss_ || loss_->class_weights.empty()) return;
+  class_weights_ = at::ones({*summary_.classes}, at::device(options_.device).dtype(at::kFloat));
+  set_class_weights(loss_->class_weights);
+}
+
+void Model::set_class_weights(const std::vector<double>& weights) const {
+  const int64_t count = std::min(std::ssize(weights), class_weights_.numel());
+  class_weights_.fill_(1)
+      .slice(0, 0, count)
+      .copy_(at::tensor(weights, at::kDouble).slice(0, 0, count));
 }
 
 Model::~Model() = default;
@@ -154,6 +171,12 @@ at::Tensor Model::loss(const at::Tensor& output, const at::Tensor& target) const
   if (loss_->kind == LossKind::cross_entropy) {
     constexpr int64_t no_ignored_label = -100;
     const at::Tensor logits = output.flatten(0, -2);
+    // A mean over rows, and not over their weights, adds up across ranks and micro-batches.
+    if (class_weights_.defined()) {
+      return at::cross_entropy_loss(logits, target.flatten(), class_weights_, at::Reduction::Sum,
+                                    no_ignored_label, loss_->label_smoothing) /
+             logits.size(0);
+    }
     return at::cross_entropy_loss(logits, target.flatten(), {}, at::Reduction::Mean,
                                   no_ignored_label, loss_->label_smoothing);
   }
@@ -205,6 +228,7 @@ std::vector<ParameterGroup> Model::parameter_groups() const {
 
 void Model::to(at::ScalarType type) {
   network_->weights.convert(type);
+  if (class_weights_.defined()) class_weights_ = class_weights_.to(type);
   if (pos_weight_) pos_weight_ = pos_weight_->to(type);
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -71,6 +72,7 @@ struct ModelSummary {
   Traits traits;
   std::vector<WeightShape> weights;
   Outline outline;
+  std::map<std::string, std::string> kinds;  ///< of the layers, by their paths
   StreamOptions streams;  ///< the file's, with what the layers' `stream:` and `after:` add
 };
 
@@ -118,6 +120,8 @@ class Model {
 
   const ModelSummary& summary() const { return summary_; }
 
+  /// In place. Outputs past the last of them get 1.
+  void set_class_weights(const std::vector<double>& weights) const;
   void set_dropout(bool enabled) { dropout_ = enabled; }
 
   /// Replaces the floating-point parameters and buffers with converted ones: list them again.
@@ -131,6 +135,7 @@ class Model {
   std::unique_ptr<layers::Network> network_;
   ModelSummary summary_;
   std::optional<at::Tensor> pos_weight_;
+  at::Tensor class_weights_;
   bool dropout_ = true;
 };
 

@@ -9,14 +9,17 @@ using nlohmann::json;
 
 constexpr std::string_view data_mark = "REPORT_DATA";
 
-json timeline_object(const Timeline& timeline) {
+json timeline_object(const Page& page) {
+  const Timeline& timeline = page.timeline;
   json object{{"streams", timeline.streams},
               {"total", timeline.total_us},
               {"reading", timeline.reading_us},
               {"calls", json::array()},
               {"exposed", json::array()}};
   for (const Timeline::Call& call : timeline.calls) {
+    const auto kind = page.kinds.find(call.scope);
     object["calls"].push_back({{"title", call.title},
+                               {"kind", kind != page.kinds.end() ? kind->second : ""},
                                {"layer", call.scope},
                                {"stream", call.stream},
                                {"start", call.time.start},
@@ -35,7 +38,7 @@ std::string to_html(const Page& page, const History& history) {
   json data{{"title", page.title},
             {"subtitle", page.subtitle},
             {"memory", page.memory},
-            {"timeline", timeline_object(page.timeline)},
+            {"timeline", timeline_object(page)},
             {"timed_steps", page.step_us.count()},
             {"series", json::object()}};
   for (int percent = 0; percent <= 100; ++percent) {

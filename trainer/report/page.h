@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,6 +16,7 @@ struct Page {
   std::vector<std::pair<std::string, int64_t>> memory;  ///< the plan's bytes, by use
   Timeline timeline;
   Histogram step_us;
+  std::map<std::string, std::string> kinds;  ///< of the layers, by their paths
 };
 
 /// One file that needs no network. Whatever the names in it are, they stay text.

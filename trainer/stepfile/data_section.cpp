@@ -134,6 +134,8 @@ Type data_table() {
           .only_for({"random"}),
       required("batch", size(), "Rows in a batch, for each rank."),
       key("validation", proper_fraction(), "The share of the data to hold out.", "0"),
+      key("validation_file", text(), "CSV: a file of held-out rows, in place of a share.")
+          .only_for({"csv"}),
       key("split", choice({"random", "tail"}),
           "Which rows are held out: random ones by default, or for a time series the last.")
           .only_for({"csv", "arrays"}),
@@ -145,6 +147,12 @@ Type data_table() {
           .only_for({"csv", "arrays"}),
       key("ignore", one_or_list(text(), most_names), "Columns or arrays to leave out.")
           .only_for({"csv", "arrays"}),
+      key("standardize", boolean(),
+          "CSV: gives each column of numbers a mean of 0 and a deviation of 1.", "false")
+          .only_for({"csv"}),
+      key("categories", one_or_list(text(), most_names),
+          "CSV: columns to take as categories, even if they hold numbers.")
+          .only_for({"csv"}),
       key("ids", one_or_list(text(), most_names), "Arrays that hold ids, whatever their type.")
           .only_for({"arrays"}),
       key("numbers", one_or_list(text(), most_names),
@@ -200,6 +208,18 @@ DataSpec read_data(const Value& section, const FileFinder& find) {
   if (section["keep_on"].text == "host") data.keep_on = DataSpec::Place::host;
   for (const Value& name : section["file"].items) {
     std::ranges::move(find(name), std::back_inserter(data.files));
+  }
+  data.categories = section["categories"].texts();
+  data.standardize = section["standardize"].flag;
+  if (const Value* file = section.find("validation_file")) {
+    const std::vector<std::filesystem::path> files = find(*file);
+    if (data.validation > 0 || data.split || files.size() > 1) {
+      throw InputError(file->where,
+                       "name one file here, and remove `validation` and `split`, which hold out a "
+                       "share instead.");
+    }
+    data.validation_file = files[0];
+    data.split = DataSpec::HeldOut::tail;
   }
   data.delimiter = read_character(section.find("delimiter"));
   data.decimal = read_character(section.find("decimal"));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "stepgraph/support/error.h"
+#include "stepgraph/trainer/stepfile/column_encoding.h"
 
 namespace stepgraph {
 
@@ -64,6 +65,12 @@ struct DataSpec {
   std::vector<std::string> inputs;
   /// csv and arrays: which rows are held out. Without it a stored run's, or else random ones.
   std::optional<HeldOut> split;
+
+  // csv
+  std::filesystem::path validation_file;  ///< empty without one
+  std::vector<std::string> categories;    ///< columns that are categories, whatever they hold
+  bool standardize = false;
+  std::optional<Encoding> encoding;  ///< for new rows of a trained model: that of `inputs`
 };
 
 }  // namespace stepgraph

@@ -1,7 +1,9 @@
 #include "stepgraph/trainer/stepfile/step_file.h"
 
+#include <charconv>
 #include <limits>
 
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/trainer/stepfile/sections.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
 #include "stepgraph/trainer/stepfile/syntax/node.h"
@@ -20,6 +22,9 @@ Type loss_table() {
       {required("type", choice({"cross_entropy", "binary_cross_entropy", "squared_error", "mse"}),
                 "One of cross_entropy, binary_cross_entropy and squared_error (or mse)."),
        key("label_smoothing", fraction(), "The share spread evenly over all classes.", "0")
+           .only_for({"cross_entropy"}),
+       key("class_weights", one_or_list(text(), limits::values),
+           "A weight for each class in order, or `balanced`.")
            .only_for({"cross_entropy"}),
        key("pos_weight", positive(), "The weight of the targets that are 1.")
            .only_for({"binary_cross_entropy"})},
@@ -40,6 +45,10 @@ Type collectives_table() {
 
 Type train_table() {
   return table({key("steps", integer(1, limits::steps), "The step to train up to.", "1000"),
+                key("epochs", integer(1, limits::micro_batches),
+                    "Passes over the data, in place of `steps`."),
+                key("patience", integer(1, limits::micro_batches),
+                    "Stop after so many validations without a lower loss."),
                 key("log_every", integer(1, limits::steps), "Steps between two log lines.", "100"),
                 key("validate_every", integer(0, limits::steps),
                     "Steps between two validations. With 0, only at the end.", "0"),
@@ -89,6 +98,14 @@ const Type& file_table() {
   return type;
 }
 
+double read_weight(const Value& given) {
+  double weight = -1;
+  const char* end = given.text.data() + given.text.size();
+  if (std::from_chars(given.text.data(), end, weight).ptr == end && weight >= 0 && weight < 1e30)
+    return weight;
+  throw InputError(given.where, "write `balanced`, or a number from 0 for each class.");
+}
+
 LossSpec read_loss(const Value& section, const DataSpec& data) {
   if (data.context == 0 && data.target.empty()) {
     throw InputError(data.where, "the loss needs a target. Add `target` to `data`.");
@@ -99,6 +116,8 @@ LossSpec read_loss(const Value& section, const DataSpec& data) {
                 .where = section.where};
   if (type == "cross_entropy") loss.kind = LossSpec::Kind::cross_entropy;
   if (type == "binary_cross_entropy") loss.kind = LossSpec::Kind::binary_cross_entropy;
+  loss.balanced = section["class_weights"].texts() == std::vector<std::string>{"balanced"};
+  if (!loss.balanced) loss.class_weights = mapped(section["class_weights"].items, read_weight);
   if (const Value* weight = section.find("pos_weight")) loss.pos_weight = weight->number;
   return loss;
 }
@@ -140,6 +159,12 @@ StepFile read_file(const std::filesystem::path& path, const std::vector<std::str
   const Value& train = root["train"];
   file.train = {train["steps"].integer, train["log_every"].integer, train["validate_every"].integer,
                 train["accumulate"].integer};
+  if (const Value* epochs = train.find("epochs")) {
+    if (train.find("steps") != nullptr)
+      throw InputError(epochs->where, "`steps` says how long to train too. Keep one of the two.");
+    file.train.epochs = epochs->integer;
+  }
+  if (const Value* patience = train.find("patience")) file.train.patience = patience->integer;
   const Value& checkpoints = root["checkpoints"];
   file.checkpoints = {checkpoints["every"].integer, checkpoints["minutes"].number,
                       checkpoints["keep"].integer};
@@ -147,7 +172,8 @@ StepFile read_file(const std::filesystem::path& path, const std::vector<std::str
     if (root.find("loss") == nullptr) {
       throw InputError(optimizer->where, "an optimizer needs a loss. Add `loss`, or remove this.");
     }
-    file.optimizer = read_optimizer(*optimizer, file.train.steps, file.precision);
+    file.optimizer =
+        read_optimizer(*optimizer, file.train.epochs ? 0 : file.train.steps, file.precision);
   } else if (file.train.accumulate > 1) {
     throw InputError(train.where_of("accumulate"),
                      "without an optimizer there are no gradients to add up.");
@@ -155,6 +181,13 @@ StepFile read_file(const std::filesystem::path& path, const std::vector<std::str
   file.data = read_data(root["data"], find);
   if (const Value* weights = root.find("weights")) file.weights = read_weights(*weights, find);
   if (const Value* loss = root.find("loss")) file.loss = read_loss(*loss, file.data);
+  const bool validates =
+      file.loss && (file.data.validation > 0 || !file.data.validation_file.empty());
+  if (file.train.patience && !validates) {
+    throw InputError(train.where_of("patience"),
+                     "stopping early needs a validation loss. Add `loss`, and data.validation or "
+                     "data.validation_file.");
+  }
   return file;
 }
 

@@ -25,6 +25,8 @@ struct LossSpec {
   double label_smoothing = 0;        ///< cross_entropy
   std::optional<double> pos_weight;  ///< binary_cross_entropy
   Location where;
+  std::vector<double> class_weights;  ///< cross_entropy; none for equal ones
+  bool balanced = false;              ///< `fitted_to` then works out the weights
 };
 
 /// The settings of one parameter group, complete. Each means what it does in PyTorch.
@@ -74,6 +76,9 @@ struct TrainSpec {
   int64_t log_every = 0;       ///< 1 or more
   int64_t validate_every = 0;  ///< 0: only at the end
   int64_t accumulate = 1;      ///< micro-batches in a step
+  /// Passes over the data. `fitted_to` makes steps of them.
+  std::optional<int64_t> epochs;
+  std::optional<int64_t> patience;  ///< validations without a better loss at which a run stops
 };
 
 struct CheckpointSpec {

@@ -201,7 +201,7 @@ TEST(CommandLine, ValidateCountsWeightsAndNamesABadLabel) {
   EXPECT_EQ(answer.at("parameters"), 124'475'904);
 
   const test::TemporaryFolder folder;
-  folder.write("rows.csv", "x,y\n1,0\n2,7\n");
+  folder.write("rows.csv", "x,y\n1,0\n2,7\n3,1\n");
   const auto file = folder.write(
       "step.yaml",
       "{data: {file: rows.csv, target: y, batch: 2}, model: [linear: 2], loss: cross_entropy}");

@@ -15,9 +15,9 @@
 namespace stepgraph::cli {
 namespace {
 
-void warn_of_ended_schedule(const Context& context, int64_t steps) {
-  if (!context.file.optimizer || steps <= context.file.train.steps) return;
-  const RateSchedule& schedule = context.file.optimizer->schedule;
+void warn_of_ended_schedule(const Context& context, const StepFile& file, int64_t steps) {
+  if (!file.optimizer || steps <= file.train.steps) return;
+  const RateSchedule& schedule = file.optimizer->schedule;
   const bool falls =
       schedule.kind == RateSchedule::Kind::linear || schedule.kind == RateSchedule::Kind::cosine;
   if (!falls || steps <= schedule.steps) return;
@@ -65,6 +65,18 @@ std::optional<checkpoint::Found> open_folder(const Context& context, const Job& 
         fmt::format("This rank cannot see {}. Put --out on a disk that all ranks share.", chosen));
   }
   return checkpoint::Found{chosen, checkpoint::check(chosen)};
+}
+
+// The model is as wide as the checkpoint's categories make it, whichever the rows now have.
+void take_width(const Context& context, const checkpoint::Found& found, JobOptions& options) {
+  if (found.manifest.layout.inputs[0].encoding.empty()) return;
+  const Arranged data = checkpoint::data_to_resume(context.file, options.dataset, found);
+  if (data.dataset->layout().inputs[0].shape == options.dataset->layout().inputs[0].shape) return;
+  const std::vector<std::string> said = std::exchange(options.dataset, data.dataset)->notes();
+  for (const std::string& note : data.notes) context.console.note(note);
+  for (const std::string& note : data.dataset->notes()) {
+    if (std::ranges::count(said, note) == 0) context.console.note(note);
+  }
 }
 
 void resume(const Context& context, Job& job, const std::optional<checkpoint::Found>& found) {
@@ -132,6 +144,7 @@ void describe_run(const Context& context, const Executor& executor, report::Page
                               counted(executor.job().model().summary().parameters, "parameter"),
                               name_of(context.file.precision), context.place(),
                               name_of(context.file.streams.topology));
+  page.kinds = executor.job().model().summary().kinds;
   page.memory = {{"weights and state", bytes_of(plan.program, Buffer::Role::outside)},
                  {"inputs", bytes_of(plan.program, Buffer::Role::input)},
                  {"temporaries", plan.memory.bytes(value_region)},
@@ -139,8 +152,10 @@ void describe_run(const Context& context, const Executor& executor, report::Page
 }
 
 std::string summary_of(const Outcome& outcome, int64_t step, std::optional<double> step_seconds) {
-  std::string summary =
-      (outcome.interrupted ? "Interrupted after " : "Done: ") + counted(step, "step");
+  std::string summary = (outcome.interrupted     ? "Interrupted after "
+                         : outcome.stopped_early ? "Stopped early, after "
+                                                 : "Done: ") +
+                        counted(step, "step");
   if (step_seconds) summary += " at " + format_seconds(*step_seconds) + " a step";
   if (outcome.guard) summary += ", with " + counted(outcome.guard->skipped, "update") + " skipped";
   const auto& [loss, best_loss, best_step] = outcome.scores;
@@ -152,7 +167,7 @@ std::string summary_of(const Outcome& outcome, int64_t step, std::optional<doubl
 }
 
 Json outcome_object(const Outcome& outcome, const Job& job) {
-  const auto& [seconds, scores, evaluation, guard, interrupted] = outcome;
+  const auto& [seconds, scores, evaluation, guard, interrupted, stopped_early] = outcome;
   Json object{{"steps", job.steps()},
               {"loss", or_null(scores.loss)},
               {"validation_loss", evaluation ? Json(evaluation->loss) : Json()},
@@ -162,6 +177,7 @@ Json outcome_object(const Outcome& outcome, const Job& job) {
               {"skipped_updates", guard ? Json(guard->skipped) : Json()},
               {"loss_scale",
                guard && job.file().precision == Precision::fp16 ? Json(guard->loss_scale) : Json()},
+              {"stopped_early", stopped_early},
               {"streamed", job.streams_data()},
               {"evaluation_captures", job.evaluation_captures()}};
   if (interrupted) object["error"] = "Interrupted.";
@@ -174,9 +190,7 @@ int train_command(const Context& context) {
   const Request& request = context.request;
   const Console& console = context.console;
   const StepFile& file = context.file;
-  const int64_t steps = request.steps.value_or(file.train.steps);
   const bool saves = !request.no_save;
-  warn_of_ended_schedule(context, steps);
 
   JobOptions options = context.options;
   const c10::DeviceGuard on_device(*options.device);
@@ -193,6 +207,8 @@ int train_command(const Context& context) {
   options.overrides =
       overrides_of(request, saves && !from_first_rank(options.communicator, look).empty());
   std::shared_ptr<Job> job = Job::load(request.file, options);
+  const int64_t steps = request.steps.value_or(job->file().train.steps);
+  warn_of_ended_schedule(context, job->file(), steps);
   const std::vector<std::string> notes = job->notes();
   for (const std::string& note : notes) console.note(note);
   std::optional<RunFolder> folder;
@@ -203,7 +219,8 @@ int train_command(const Context& context) {
     found = open_folder(context, *job, existing, folder);
     if (folder) console.print(fmt::format("Saving to {}.\n", folder->path().string()));
     // The timeline takes some steps, so it gets a job of its own. Only one is in memory at a time.
-    const JobOptions again = std::exchange(job, nullptr)->beside(options);
+    JobOptions again = std::exchange(job, nullptr)->beside(options);
+    if (found) take_width(context, *found, again);
     page.timeline = measure_timeline(request.file, again);
     job = Job::load(request.file, again);
     resume(context, *job, found);
@@ -242,6 +259,11 @@ int train_command(const Context& context) {
     console.print(fmt::format("The checkpoint is {}, and the report {}.{}\n", saved,
                               (folder->path() / RunFolder::page_name).string(),
                               outcome.interrupted ? " Add --resume to go on." : ""));
+    if (outcome.stopped_early) {
+      console.print(
+          fmt::format("The best one is {}.\n",
+                      folder->manager().place_of(*outcome.scores.best_validation_step).string()));
+    }
   }
 
   Json object = outcome_object(outcome, *job);

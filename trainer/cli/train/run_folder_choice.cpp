@@ -27,6 +27,7 @@ std::string origin_of(const Request& request) {
   std::vector<std::string> overrides = request.overrides;
   std::erase_if(overrides, [](const std::string& change) {
     return change.starts_with("checkpoints") || change.starts_with("train.steps=") ||
+           change.starts_with("train.epochs=") || change.starts_with("train.patience=") ||
            change.starts_with("train.log_every=") || change.starts_with("train.validate_every=");
   });
   std::error_code ignored;

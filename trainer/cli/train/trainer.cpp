@@ -122,16 +122,26 @@ class Trainer {
           save_before_failing();
         throw;
       }
-      if (is_due || (is_best && record_ != nullptr)) {
+      outcome_.stopped_early =
+          job_.steps() >= to_validate && job_.steps() < steps_ && is_out_of_patience();
+      if (is_due || ((is_best || outcome_.stopped_early) && record_ != nullptr)) {
         executor_.synchronize();
         record_->save(outcome_.scores);
       }
-      outcome_.interrupted = wish == stop && job_.steps() < steps_;
-    } while (job_.steps() < steps_ && !outcome_.interrupted);
+      outcome_.interrupted = wish == stop && job_.steps() < steps_ && !outcome_.stopped_early;
+    } while (job_.steps() < steps_ && !outcome_.interrupted && !outcome_.stopped_early);
     return outcome_;
   }
 
  private:
+  // By the steps since the best validation, which a checkpoint keeps.
+  bool is_out_of_patience() const {
+    const TrainSpec& train = job_.file().train;
+    const std::optional<int64_t> best = outcome_.scores.best_validation_step;
+    return train.patience && best &&
+           (job_.steps() - *best) / train.validate_every >= *train.patience;
+  }
+
   // The validation's error is the one to report, so those on the way are only noted.
   void save_before_failing() {
     note_failure(console_, [&] {

@@ -12,6 +12,7 @@ struct Outcome {
   std::optional<Evaluation> evaluation;
   std::optional<GuardReport> guard;
   bool interrupted = false;
+  bool stopped_early = false;  ///< by train.patience
 };
 
 /// Trains up to step `steps`, with validation and checkpoints. `scores` are those of the steps

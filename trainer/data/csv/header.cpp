@@ -148,6 +148,10 @@ Columns pick_inputs(const Header& header, const DataSpec& spec, const Location& 
     if (left[name].empty()) continue;
     throw InputError(where, fmt::format("several columns are called {}. Rename one.", quote(name)));
   }
+  for (const std::string& name : spec.target) {
+    columns.targets.push_back(find_columns(header, name, "data.target", where)[0]);
+    taken[columns.targets.back()] = true;
+  }
   for (size_t column = 0; column < taken.size(); ++column) {
     if (!taken[column]) columns.ignored.push_back(column);
   }
@@ -169,7 +173,7 @@ Header find_header(std::string_view text, const DataSpec& spec) {
   for (const char delimiter : given ? std::string(1, *given) : std::string(usual_delimiters)) {
     find_better({text, delimiter}, spec, best);
   }
-  if (!best) throw InputError({file}, "the file is empty. It needs a header and rows of numbers.");
+  if (!best) throw InputError({file}, "the file is empty. It needs a header, and rows below that.");
 
   const Record& row = best->row;
   if (!row.fault.empty()) throw InputError({file, row.line}, row.fault);
@@ -180,6 +184,12 @@ Header find_header(std::string_view text, const DataSpec& spec) {
   check_title({text, best->below.delimiter()}, row, file);
   const std::span names = std::span(row.cells).first(row.width());
   return {{names.begin(), names.end()}, row.line, best->below};
+}
+
+bool repeats_header(const Record& row, const Header& header) {
+  return std::ranges::equal(std::span(row.cells).first(row.width()), header.names) &&
+         !std::ranges::all_of(header.names,
+                              [](const auto& name) { return name.empty() || is_number(name); });
 }
 
 Columns choose_columns(const Header& header, const DataSpec& spec) {
@@ -218,6 +228,9 @@ Columns choose_columns(const Header& header, const DataSpec& spec) {
     if (taken[column]) continue;
     (header.names[column].empty() ? columns.unnamed : columns.inputs).push_back(column);
   }
+  for (const std::string& name : spec.categories)
+    std::ranges::copy(find_columns(header, name, "data.categories", where),
+                      std::back_inserter(columns.categories));
   if (columns.inputs.empty()) {
     throw InputError(where,
                      "no column is left for the input. Add one, or name fewer in data.target and "

@@ -22,12 +22,16 @@ struct Header {
 /// rows below it may hold decimal commas.
 Header find_header(std::string_view text, const DataSpec& spec);
 
+/// As in files that were joined end to end. A header of numbers could be a row of data too.
+bool repeats_header(const Record& row, const Header& header);
+
 /// What each column of the file is for, by its index.
 struct Columns {
   std::vector<size_t> inputs;
   std::vector<size_t> targets;  ///< in the order that the step file names them
   std::vector<size_t> ignored;
-  std::vector<size_t> unnamed;  ///< these must be empty, or number the rows
+  std::vector<size_t> unnamed;     ///< these must be empty, or number the rows
+  std::vector<size_t> categories;  ///< those of the above that data.categories names
 };
 
 Columns choose_columns(const Header& header, const DataSpec& spec);

@@ -5,8 +5,10 @@
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <set>
 #include <span>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 
 #include <fmt/format.h>
@@ -16,6 +18,7 @@
 #include "stepgraph/trainer/data/csv/header.h"
 #include "stepgraph/trainer/data/csv/number.h"
 #include "stepgraph/trainer/data/csv/records.h"
+#include "stepgraph/trainer/data/csv/text_columns.h"
 #include "stepgraph/trainer/data/text_file.h"
 #include "stepgraph/trainer/stepfile/syntax/encoding.h"
 
@@ -30,34 +33,84 @@ bool is_total_caption(std::string_view cell) {
   return std::ranges::count(captions, lower_case(cell)) > 0;
 }
 
+// The words of one column, numbered as they come.
+class Dictionary {
+ public:
+  // Nothing once there are more than `most`.
+  std::optional<int64_t> number_of(std::string_view cell, size_t most) {
+    const auto [entry, is_new] = numbers_.try_emplace(std::string(cell), words.size());
+    if (!is_new) return entry->second;
+    std::string& word = words.emplace_back(cell);
+    for (size_t at = 0; (at = word.find("\"\"", at)) != std::string::npos; ++at) word.erase(at, 1);
+    return words.size() <= most ? std::optional(entry->second) : std::nullopt;
+  }
+
+  std::vector<std::string> words;
+
+ private:
+  std::unordered_map<std::string, int64_t> numbers_;
+};
+
+// What a file and its validation file add up to.
+struct Reading {
+  Table table;
+  std::map<size_t, Dictionary> inputs;  // those of words, by their places
+  std::optional<Dictionary> labels;     // if they are words
+  bool only_booleans = true;            // as labels
+  std::optional<InputError> no_probability;
+};
+
 class TableReader {
  public:
-  TableReader(std::string_view text, const DataSpec& spec, TargetKind kind)
+  TableReader(std::string_view text, const DataSpec& spec, TargetKind kind, Reading& reading)
       : spec_(spec),
         kind_(kind),
         header_(find_header(text, spec)),
-        columns_(choose_columns(header_, spec)) {}
+        columns_(choose_columns(header_, spec)),
+        reading_(reading),
+        table_(reading.table) {}
 
-  Table read() && {
+  void read() && {
+    if (spec_.inputs.empty()) find_words();
+    for (const size_t column : columns_.ignored) captions_.push_back(column);
+    for (const auto& [place, words] : reading_.inputs) captions_.push_back(columns_.inputs[place]);
     decimal_ = spec_.decimal ? *spec_.decimal : find_decimal_mark();
+    const size_t before = table_.lines.size();
     for (RecordReader rows = header_.rows; rows.next(row_);) {
-      if (!repeats_header()) add_row();
+      if (!repeats_header(row_, header_)) add_row();
     }
-    if (table_.lines.empty()) {
+    if (table_.lines.size() == before) {
       throw InputError({spec_.files.front(), header_.line},
-                       "there are no rows below the header. Add the data.");
+                       rows_seen_ > 0 ? "no row has a label. Fill in the target's column."
+                                      : "there are no rows below the header. Add the data.");
     }
     if (first_total_ && first_total_->line == table_.lines.back()) {
       throw InputError(*first_total_,
                        "the last row looks like a summary of the others. Remove it, or reword this "
                        "cell if the row is data.");
     }
-    if (!table_.labels.empty()) table_.label_column = describe_column(header_, columns_.targets[0]);
+    if (before > 0) return;
+    if (!columns_.targets.empty())
+      table_.label_column = describe_column(header_, columns_.targets[0]);
     for (const size_t column : columns_.inputs) table_.input_names.push_back(header_.names[column]);
-    return std::move(table_);
   }
 
  private:
+  void find_words() {
+    Columns open = columns_;
+    if (kind_ == TargetKind::numbers || open.targets.size() > 1) open.targets.clear();
+    const std::vector<bool> is_text = find_text_columns(header_, open, spec_);
+    for (size_t place = 0; place < open.inputs.size(); ++place) {
+      if (is_text[open.inputs[place]]) reading_.inputs[place] = {};
+    }
+    if (!open.targets.empty() && is_text[open.targets[0]]) reading_.labels.emplace();
+  }
+
+  bool holds_words(const std::vector<size_t>& columns, size_t place) const {
+    return &columns == &columns_.inputs ? reading_.inputs.contains(place)
+                                        : reading_.labels.has_value();
+  }
+
   InputError error(const Record& row, size_t column, const std::string& message) const {
     return {{spec_.files.front(), row.line, describe_column(header_, column)}, message};
   }
@@ -68,9 +121,11 @@ class TableReader {
     RecordReader rows = header_.rows;
     for (Record row; rows.next(row) && row.fault.empty();) {
       for (const auto* columns : {&columns_.inputs, &columns_.targets}) {
-        for (const size_t column : *columns) {
+        for (size_t place = 0; place < columns->size(); ++place) {
+          const size_t column = (*columns)[place];
           const std::string_view cell = column < row.cells.size() ? row.cells[column] : "";
           if (std::ranges::none_of(cell, [](char c) { return c == '.' || c == ','; })) continue;
+          if (holds_words(*columns, place)) continue;
           const std::optional<double> with_point = parse_number(cell, '.');
           const std::optional<double> with_comma = parse_number(cell, ',');
           if (with_point.has_value() != with_comma.has_value()) {
@@ -90,27 +145,47 @@ class TableReader {
     return '.';
   }
 
-  // As in files that were joined end to end. A header of numbers could be a row of data too.
-  bool repeats_header() const {
-    return std::ranges::equal(std::span(row_.cells).first(row_.width()), header_.names) &&
-           !std::ranges::all_of(header_.names,
-                                [](const auto& name) { return name.empty() || is_number(name); });
-  }
-
   void add_row() {
     check_shape();
     for (const size_t column : columns_.unnamed) check_unnamed(column);
-    for (const size_t column : columns_.inputs) {
-      table_.inputs.push_back(as_float(number(column) * spec_.scale, column));
+    ++rows_seen_;
+    if (std::ranges::any_of(columns_.targets,
+                            [&](size_t column) { return is_missing(row_.cells[column]); })) {
+      ++table_.unlabelled_rows;
+      return;
     }
-    for (const size_t column : columns_.targets) add_target(column);
+    for (size_t place = 0; place < columns_.inputs.size(); ++place)
+      table_.inputs.push_back(input(place));
+    if (kind_ == TargetKind::classes && columns_.targets.size() > 1) {
+      add_one_hot();
+    } else {
+      for (const size_t column : columns_.targets) add_target(column);
+    }
     table_.lines.push_back(row_.line);
     if (!first_total_) note_total();
   }
 
-  // A spreadsheet's row of totals would pass for data if its caption is in an ignored column.
+  float input(size_t place) {
+    const size_t column = columns_.inputs[place];
+    if (is_missing(row_.cells[column])) return std::numeric_limits<float>::quiet_NaN();
+    const auto words = reading_.inputs.find(place);
+    if (words == reading_.inputs.end()) return as_float(number(column) * spec_.scale, column);
+    return static_cast<float>(
+        word(column, words->second, spec_.inputs.empty() ? most_categories : most_words));
+  }
+
+  int64_t word(size_t column, Dictionary& words, size_t most) const {
+    if (const std::optional<int64_t> number = words.number_of(row_.cells[column], most))
+      return *number;
+    throw error(row_, column,
+                fmt::format("it has over {} different values, which cannot be categories. List the "
+                            "column in data.ignore.",
+                            most));
+  }
+
+  // A spreadsheet's row of totals would pass for data if its caption is in a column of words.
   void note_total() {
-    for (const size_t column : columns_.ignored) {
+    for (const size_t column : captions_) {
       if (!is_total_caption(row_.cells[column])) continue;
       first_total_ = {spec_.files.front(), row_.line, describe_column(header_, column)};
     }
@@ -132,11 +207,11 @@ class TableReader {
   // pandas and R write the row numbers first, from 0 or 1, under an empty name.
   void check_unnamed(size_t column) {
     const std::string_view cell = row_.cells[column];
-    if (column == 0 && table_.lines.empty() && (cell == "0" || cell == "1")) {
+    if (column == 0 && rows_seen_ == 0 && (cell == "0" || cell == "1")) {
       first_row_number_ = cell == "1" ? 1 : 0;
     }
     const bool numbers_rows = column == 0 && first_row_number_;
-    if (cell == (numbers_rows ? std::to_string(*first_row_number_ + table_.lines.size()) : "")) {
+    if (cell == (numbers_rows ? std::to_string(*first_row_number_ + rows_seen_) : "")) {
       return;
     }
     throw error(row_, column,
@@ -147,17 +222,15 @@ class TableReader {
     const std::string_view cell = row_.cells[column];
     const std::optional<double> value = parse_number(cell, decimal_);
     if (value && std::isfinite(*value)) return *value;
-    if (cell.empty())
-      throw error(row_, column, "the cell is empty. Fill it in, or remove the row.");
-    std::string fault = "is not a number. Correct it, or list the column in data.ignore.";
+    std::string fault =
+        "is not a number. Correct it, or list the column in data.ignore or data.categories.";
     if (value) {
       fault = "is not a finite number. Replace it, or remove the row.";
     } else if (is_number(cell)) {
       fault = fmt::format("has another decimal mark than {}. Use \"{}\" in the whole file.",
                           decimal_reason_, decimal_);
     } else if (!spec_.inputs.empty() || std::ranges::count(columns_.targets, column) > 0) {
-      fault = kind_ == TargetKind::classes ? "is not a number. Number the classes from 0."
-                                           : "is not a number. Correct it, or remove the row.";
+      fault = "is not a number. Correct it, or remove the row.";
     }
     throw error(row_, column, quote(cell) + " " + fault);
   }
@@ -168,13 +241,35 @@ class TableReader {
                 fmt::format("{} is too large for float32. Scale the column down.", value));
   }
 
+  void add_one_hot() {
+    const std::vector<double> values =
+        mapped(columns_.targets, [&](size_t column) { return number(column); });
+    const auto one = std::ranges::find(values, 1.0);
+    if (one == values.end() || std::ranges::count(values, 0.0) + 1 != std::ssize(values)) {
+      throw error(row_, columns_.targets[0],
+                  "under cross_entropy, several target columns are one-hot: a 1 in one of them, "
+                  "and 0 in the others. Correct the row, or use "
+                  "binary_cross_entropy if a row may have several labels.");
+    }
+    table_.labels.push_back(one - values.begin());
+  }
+
   void add_target(size_t column) {
-    const double value = number(column);
+    const std::string_view cell = row_.cells[column];
+    const double value = reading_.labels
+                             ? static_cast<double>(word(column, *reading_.labels, most_words))
+                             : number(column);
     const auto refuse = [&](std::string_view fault) {
-      return error(row_, column, fmt::format("{} {}", quote(row_.cells[column]), fault));
+      return error(row_, column, fmt::format("{} {}", quote(cell), fault));
     };
-    if (kind_ == TargetKind::probabilities && (value < 0 || value > 1)) {
-      throw refuse("is out of range for a probability. Write a number from 0 to 1.");
+    reading_.only_booleans =
+        reading_.only_booleans && std::isalpha(static_cast<unsigned char>(cell[0])) != 0;
+    if (kind_ == TargetKind::probabilities && (value < 0 || value > 1) &&
+        !reading_.no_probability) {
+      reading_.no_probability = refuse(
+          reading_.labels ? "is a third class, and binary_cross_entropy takes two. Correct it, or "
+                            "use cross_entropy."
+                          : "is out of range for a probability. Write a number from 0 to 1.");
     }
     if (kind_ != TargetKind::classes) {
       table_.targets.push_back(as_float(value, column));
@@ -183,9 +278,8 @@ class TableReader {
     if (value != std::floor(value)) {
       throw refuse("is not a whole number, as a label must be. Correct it, or use another loss.");
     }
-    if (value < 0 || value > max_label) {
-      throw refuse("is out of range for a label. Number the classes from 0.");
-    }
+    if (std::abs(value) > max_label)
+      throw refuse("is out of range for a label. Use smaller numbers.");
     table_.labels.push_back(static_cast<int64_t>(value));
   }
 
@@ -198,18 +292,97 @@ class TableReader {
   std::optional<size_t> first_row_number_;
   std::optional<Location> first_total_;
   Record row_;
-  Table table_;
+  Reading& reading_;
+  Table& table_;
+  size_t rows_seen_ = 0;
+  std::vector<size_t> captions_;  // the columns in which a total may have its caption
 };
+
+// The file's order must not decide which class is which, so they are sorted.
+std::vector<std::string> sort_classes(const std::vector<std::string>& words,
+                                      std::vector<int64_t>& labels) {
+  std::vector<std::string> sorted = words;
+  std::ranges::sort(sorted);
+  const auto places = mapped(words, [&](const std::string& word) {
+    return std::ranges::lower_bound(sorted, word) - sorted.begin();
+  });
+  for (int64_t& label : labels) label = places[label];
+  return sorted;
+}
+
+// One column under binary_cross_entropy may hold two classes, in place of probabilities.
+void name_two_classes(Reading& reading) {
+  Table& table = reading.table;
+  const auto is_label = [](float value) {
+    return value == std::floor(value) && std::abs(value) <= 1 << 24;
+  };
+  if (table.targets.size() == table.lines.size() && std::ranges::all_of(table.targets, is_label) &&
+      (reading.labels || reading.no_probability)) {
+    std::vector<int64_t> labels(table.targets.begin(), table.targets.end());
+    table.classes =
+        reading.labels ? sort_classes(reading.labels->words, labels) : number_from_zero(labels);
+    table.targets.assign(labels.begin(), labels.end());
+  }
+  if (reading.no_probability && table.classes.size() != 2)
+    throw InputError(*reading.no_probability);
+}
+
+void name_classes(const DataSpec& spec, TargetKind kind, Reading& reading) {
+  Table& table = reading.table;
+  if (kind == TargetKind::numbers || spec.target.empty()) return;
+  if (kind == TargetKind::probabilities) {
+    name_two_classes(reading);
+  } else if (spec.target.size() > 1) {
+    table.classes = spec.target;
+  } else if (reading.labels) {
+    table.classes = sort_classes(reading.labels->words, table.labels);
+  } else if (std::ranges::min(table.labels) < 0) {
+    table.classes = number_from_zero(table.labels);
+  }
+  if (reading.labels && table.classes.size() < 2) {
+    throw InputError(
+        {spec.files.front(), table.lines[0], table.label_column},
+        fmt::format(
+            "every label is {}, so there is nothing to tell apart. Add rows of other classes.",
+            quote(table.classes[0])));
+  }
+  if (table.classes.empty() && reading.only_booleans && spec.target.size() == 1)
+    table.classes = {"false", "true"};
+}
 
 }  // namespace
 
+std::vector<std::string> number_from_zero(std::vector<int64_t>& labels) {
+  const std::set<int64_t> set(labels.begin(), labels.end());
+  const std::vector<int64_t> different(set.begin(), set.end());
+  for (int64_t& label : labels)
+    label = std::ranges::lower_bound(different, label) - different.begin();
+  return mapped(different, [](int64_t label) { return std::to_string(label); });
+}
+
 Table read_table(const DataSpec& spec, TargetKind kind) {
   if (spec.files.size() != 1) throw InputError(spec.files_where, "name exactly one CSV file.");
-  if (kind == TargetKind::classes && spec.target.size() > 1) {
-    throw InputError(spec.target_where, "the loss takes one column of labels. Name only that one.");
+  Reading reading;
+  Table& table = reading.table;
+  for (size_t place = 0; spec.encoding && place < spec.encoding->size(); ++place) {
+    if (!(*spec.encoding)[place].categories.empty()) reading.inputs[place] = {};
   }
-  const std::string text = as_utf8(read_text_file(spec.files.front(), spec.files_where));
-  return TableReader(text, spec, kind).read();
+  const auto read = [&](const DataSpec& one) {
+    const std::string text = as_utf8(read_text_file(one.files.front(), one.files_where));
+    TableReader(text, one, kind, reading).read();
+  };
+  read(spec);
+  if (!spec.validation_file.empty()) {
+    DataSpec held_out = spec;
+    held_out.files = {spec.validation_file};
+    held_out.inputs = table.input_names;
+    const int64_t before = std::ssize(table.lines);
+    read(held_out);
+    table.validation_rows = std::ssize(table.lines) - before;
+  }
+  name_classes(spec, kind, reading);
+  for (auto& [place, dictionary] : reading.inputs) table.words[place] = std::move(dictionary.words);
+  return std::move(table);
 }
 
 }  // namespace stepgraph::csv

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stepgraph/trainer/data/sources/sources.h"
+#include "stepgraph/trainer/data/sources/table_dataset.h"
 #include "stepgraph/trainer/stepfile/names.h"
 
 namespace stepgraph {
@@ -12,6 +12,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 using sources::RowDataset;
+using sources::TableDataset;
 
 struct Matcher {
   // `may_be_renamed` is for names that change with a file's name or with the task. New ones are
@@ -66,6 +67,44 @@ struct Matcher {
   std::vector<std::string>& notes;
 };
 
+// What does not fit is an error if `strict`. Otherwise the table is another task's, and keeps its
+// own.
+void follow_table(TableDataset& table, const BatchLayout& trained, bool strict,
+                  std::vector<std::string>& notes) {
+  const auto follow = [&](const auto& change, std::string_view instead) {
+    try {
+      change();
+    } catch (const InputError&) {
+      if (strict) throw;
+      notes.emplace_back(instead);
+    }
+  };
+  const BatchLayout& own = table.layout();
+  const Field& input = trained.inputs[0];
+  const auto places = match_names(input.columns, own.inputs[0].columns);
+  const bool same_columns = places.size() == own.inputs[0].columns.size() &&
+                            std::ranges::count(places, std::optional<size_t>()) == 0;
+  if (same_columns && input.encoding != own.inputs[0].encoding) {
+    const size_t count = notes.size();
+    follow([&] { table.encode_as(input.encoding); },
+           "The columns do not fit the checkpoint's categories and scales, and get their own.");
+    if (notes.size() == count)
+      notes.emplace_back(
+          "The columns' categories, fills and scales are the checkpoint's, and not those of these "
+          "rows.");
+  } else if (same_columns) {
+    table.encode_as(input.encoding);  // so that another split does not learn them anew
+  }
+  if (!own.target || !trained.target || own.target->labels == trained.target->labels) return;
+  if (own.target->shape != trained.target->shape ||
+      own.target->classes.has_value() != trained.target->classes.has_value())
+    return;
+  // A new task may have only some of the classes, and a model that is just as wide.
+  if (!strict && own.target->labels.size() != trained.target->labels.size()) return;
+  follow([&] { table.label_as(trained.target->labels); },
+         "The classes are others than the checkpoint's.");
+}
+
 }  // namespace
 
 Arranged arrange_like(std::shared_ptr<Dataset> dataset, const BatchLayout& trained, bool strict,
@@ -82,13 +121,14 @@ Arranged arrange_like(std::shared_ptr<Dataset> dataset, const BatchLayout& train
   std::vector<size_t> targets;
   if (trained.target && given.target)
     targets = match.order(trained.target->columns, given.target->columns, "target column", true);
-  if (arranged.input_order.empty() && columns.empty() && targets.empty()) return arranged;
-
-  const auto copy = std::make_shared<RowDataset>(*rows);
+  const std::shared_ptr<RowDataset> copy = rows->copy();
   copy->reorder_inputs(arranged.input_order);
   if (!columns.empty()) copy->reorder_columns(false, columns);
   if (!targets.empty()) copy->reorder_columns(true, targets);
-  arranged.dataset = copy;
+  if (auto* table = dynamic_cast<TableDataset*>(copy.get()))
+    follow_table(*table, trained, strict, arranged.notes);
+  // A table that has learned what the checkpoint holds must keep that under another split.
+  if (copy->layout() != given || !given.inputs[0].encoding.empty()) arranged.dataset = copy;
   return arranged;
 }
 
@@ -96,8 +136,20 @@ std::shared_ptr<Dataset> with_split(std::shared_ptr<Dataset> dataset,
                                     std::optional<uint64_t> seed) {
   const auto* rows = dynamic_cast<const RowDataset*>(dataset.get());
   if (rows == nullptr || rows->split_seed() == seed) return dataset;
-  auto copy = std::make_shared<RowDataset>(*rows);
+  std::shared_ptr<RowDataset> copy = rows->copy();
   copy->set_split_seed(seed);
+  return copy;
+}
+
+std::shared_ptr<Dataset> with_labels_for(std::shared_ptr<Dataset> dataset,
+                                         const std::function<int64_t()>& outputs) {
+  const auto* table = dynamic_cast<const TableDataset*>(dataset.get());
+  const Names classes = table != nullptr ? table->labels_with_gaps() : Names();
+  if (classes.empty()) return dataset;
+  const int64_t room = outputs();
+  if (room >= table->layout().target->classes || room < std::ssize(classes)) return dataset;
+  auto copy = std::make_shared<TableDataset>(*table);
+  copy->label_as(classes);
   return copy;
 }
 

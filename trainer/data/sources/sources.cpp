@@ -120,12 +120,6 @@ void RowDataset::reorder_inputs(const std::vector<size_t>& order) {
   reorder(fields_, order);
 }
 
-void RowDataset::reorder_columns(bool of_target, const std::vector<size_t>& order) {
-  reorder((of_target ? *layout_.target : layout_.inputs[0]).columns, order);
-  at::Tensor& values = of_target ? fields_.back() : fields_[0];
-  values = values.index_select(1, at::tensor(std::vector<int64_t>(order.begin(), order.end())));
-}
-
 void RowDataset::add_input(Field field, const at::Tensor& values) {
   field.shape = values.sizes().slice(1).vec();
   fields_.insert(fields_.begin() + std::ssize(layout_.inputs), values);

@@ -61,12 +61,20 @@ class RowDataset : public Dataset {
   RowStarts starts(Split split) const override;
   std::vector<at::Tensor> convert(std::vector<at::Tensor> taken) const override;
 
+  virtual std::shared_ptr<RowDataset> copy() const { return std::make_shared<RowDataset>(*this); }
   /// Without a seed the last rows are held out.
-  void set_split_seed(std::optional<uint64_t> seed) { split_seed_ = seed; }
+  virtual void set_split_seed(std::optional<uint64_t> seed) { split_seed_ = seed; }
   /// Input i becomes the one that was at `order[i]`.
   void reorder_inputs(const std::vector<size_t>& order);
   /// The same for the columns of a table's input, or of its target.
-  void reorder_columns(bool of_target, const std::vector<size_t>& order);
+  virtual void reorder_columns(bool /*of_target*/, const std::vector<size_t>& /*order*/) {}
+
+ protected:
+  void hold_out_last(int64_t rows) { training_ = rows_ - rows; }
+
+  BatchLayout layout_;
+  std::vector<at::Tensor> fields_;
+  RefuseLabels refuse_labels_;
 
  private:
   int64_t rows_;
@@ -74,9 +82,6 @@ class RowDataset : public Dataset {
   double share_;
   std::optional<uint64_t> split_seed_;
   double scale_;
-  BatchLayout layout_;
-  std::vector<at::Tensor> fields_;
-  RefuseLabels refuse_labels_;
 };
 
 }  // namespace stepgraph::sources

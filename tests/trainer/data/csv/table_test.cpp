@@ -40,7 +40,7 @@ TEST_F(CsvTable, ScalesInputsAndLeavesOutIgnoredColumns) {
 TEST_F(CsvTable, ReadsSeveralTargetsInTheOrderNamedOrNone) {
   spec.target = {"v", "u"};
   EXPECT_THAT(read("u,x,v\n1,2,3.5\n", TargetKind::numbers).targets, ElementsAre(3.5, 1));
-  EXPECT_THAT(reading("u,x,v\n1,2,3\n"), throws<InputError>("one column of labels"));
+  EXPECT_THAT(reading("u,x,v\n1,2,3\n"), throws<InputError>("rows.csv:2", "one-hot"));
   spec.target = {};
   EXPECT_THAT(read("Title, with, commas\nu;v\n1,5;2,5\n").inputs, ElementsAre(1.5, 2.5));
   EXPECT_THAT(read("Title\nu\n1\n2\n").inputs, ElementsAre(1, 2));
@@ -100,8 +100,7 @@ TEST_F(CsvTable, NamesTheLineColumnAndFixOfABadRow) {
       {"1,0x10,0", R"(column "b": "0x10" is not a number)"},
       {"1,1 2,0", R"(column "b": "1 2" is not a number)"},
       {"1,--2,0", R"(column "b": "--2" is not a number)"},
-      {"1,,0", R"(column "b": the cell is empty. Fill)"},
-      {"NaN,2,0", R"(column "a": "NaN" is not a finite number. Replace)"},
+      {"inf,2,0", R"(column "a": "inf" is not a finite number. Replace)"},
       {"1e999,2,0", R"(column "a": "1e999" is not a finite number)"},
       {"1e39,2,0", R"(column "a": 1e+39 is too large for float32)"},
       {"\"1,5\",2,0", R"(column "a": "1,5" has another decimal mark than "0.5" on line 2)"},
@@ -109,9 +108,8 @@ TEST_F(CsvTable, NamesTheLineColumnAndFixOfABadRow) {
       {"1,2,0,4", R"(column "label": the row has 4 cells)"},
       {"1,\"2,0", "the quote that opens \"2\" is not closed"},
       {"1,2,1.5", R"(column "label": "1.5" is not a whole number)"},
-      {"1,2,-1", R"(column "label": "-1" is out of range)"},
       {"1,2,1e30", R"(column "label": "1e30" is out of range)"},
-      {"1,2,cat", R"(column "label": "cat" is not a number. Number the classes)"},
+      {"1,2,cat", R"(column "label": "cat" is not a number. Correct it, or remove)"},
   };
   for (const auto& [row, message] : faults) {
     EXPECT_THAT(reading("a,b,label\n0.5,1,0\n\n" + row + "\n1,1,1\n"),
@@ -119,6 +117,23 @@ TEST_F(CsvTable, NamesTheLineColumnAndFixOfABadRow) {
   }
   EXPECT_THAT(reading("a,label\n1,2\n", TargetKind::probabilities),
               throws<InputError>("rows.csv:2", "from 0 to 1"));
+}
+
+TEST_F(CsvTable, NumbersWordsAndMarksWhatIsMissing) {
+  const Table table = read("a,b,label\nx,N/A,\"b\"\"\"\n\"y, z\",1,a\nx,2,?\n,null,a\n");
+  const auto missing = testing::IsNan();
+  EXPECT_THAT(table.inputs, ElementsAre(0, missing, 1, 1, missing, missing));
+  EXPECT_THAT(table.words.at(0), ElementsAre("x", "y, z"));
+  EXPECT_THAT(table.classes, ElementsAre("a", "b\""));
+  EXPECT_THAT(table.labels, ElementsAre(1, 0, 0));
+  EXPECT_EQ(table.unlabelled_rows, 1);
+  EXPECT_THAT(reading("a,label\nx,0\ny,1\nTotal,1\n"), throws<InputError>("rows.csv:4", "summary"));
+}
+
+TEST_F(CsvTable, RefusesMoreCategoriesThanItsLimit) {
+  std::string text = "a,label\n";
+  for (int row = 0; row < 5000; ++row) text += "w" + std::to_string(row % 1001) + ",0\n";
+  EXPECT_THAT(reading(text), throws<InputError>("column \"a\"", "over 1000", "data.ignore"));
 }
 
 TEST_F(CsvTable, RefusesAHeaderThatDoesNotFit) {

@@ -1,0 +1,86 @@
+#include "stepgraph/trainer/data/csv/text_columns.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <unordered_set>
+
+#include <fmt/format.h>
+
+#include "stepgraph/support/text.h"
+#include "stepgraph/trainer/data/csv/number.h"
+
+namespace stepgraph::csv {
+namespace {
+
+struct Words {
+  int64_t cells = 0;
+  std::unordered_set<std::string_view> different;  // until there are too many
+};
+
+bool is_word(std::string_view cell) {
+  return cell.find_first_not_of("0123456789.") != std::string_view::npos && !is_number(cell);
+}
+
+void refuse_identifiers(const Words& words, size_t most, const Location& where, bool is_label) {
+  constexpr size_t fewest_to_tell = 20;
+  const size_t count = words.different.size();
+  const bool unique = count >= fewest_to_tell && 5 * std::ssize(words.different) > 4 * words.cells;
+  if (count <= most && !unique) return;
+  throw InputError(
+      where,
+      fmt::format(
+          "it has {} different words in {} cells, as names or ids do, and they cannot be "
+          "categories. {}",
+          count > most ? fmt::format("over {}", most) : std::to_string(count), words.cells,
+          is_label ? "Name another column in data.target." : "List the column in data.ignore."));
+}
+
+}  // namespace
+
+bool is_missing(std::string_view cell) {
+  static constexpr std::array marks{"?", "na", "n/a", "#n/a", "<na>", "nan", "null"};
+  return cell.empty() || (cell.size() <= 4 && cell[0] != '.' &&
+                          std::isdigit(static_cast<unsigned char>(cell[0])) == 0 &&
+                          std::ranges::count(marks, lower_case(cell)) > 0);
+}
+
+std::vector<bool> find_text_columns(const Header& header, const Columns& columns,
+                                    const DataSpec& spec) {
+  std::vector<size_t> open = columns.inputs;
+  open.insert(open.end(), columns.targets.begin(), columns.targets.end());
+  std::vector<bool> is_text(header.names.size());
+  for (const size_t column : columns.categories) is_text[column] = true;
+  std::erase_if(open, [&](size_t column) -> bool { return is_text[column]; });
+  const auto is_label = [&](size_t column) {
+    return std::ranges::count(columns.targets, column) > 0;
+  };
+
+  std::vector<int64_t> numbers(header.names.size());
+  std::map<size_t, Words> words;
+  RecordReader rows = header.rows;
+  for (Record row; rows.next(row);) {
+    if (repeats_header(row, header)) continue;
+    for (const size_t column : open) {
+      if (column >= row.cells.size() || is_missing(row.cells[column])) continue;
+      if (!is_word(row.cells[column])) {
+        ++numbers[column];
+        continue;
+      }
+      Words& own = words[column];
+      ++own.cells;
+      if (own.different.size() <= (is_label(column) ? most_words : most_categories))
+        own.different.insert(row.cells[column]);
+    }
+  }
+  for (const auto& [column, own] : words) {
+    if (own.cells <= numbers[column]) continue;  // reading then names the first stray word
+    is_text[column] = true;
+    refuse_identifiers(own, is_label(column) ? most_words : most_categories,
+                       {spec.files.front(), header.line, describe_column(header, column)},
+                       is_label(column));
+  }
+  return is_text;
+}
+
+}  // namespace stepgraph::csv
