@@ -224,3 +224,41 @@ def test_format_version_2_still_loads():
     executor = load(folder / "step.yaml")
     executor.load(folder)
     assert (executor.steps, executor.evaluate().accuracy) == (30, 1)
+
+
+def test_a_label_that_equals_its_columns_name_is_no_header(tmp_path):
+    rows = [["red", "2" if i == 40 else "none", ["ham", "spam"][i % 2]] for i in range(60)]
+    write(tmp_path / "rows.csv", rows, ["colour", "links", "spam"])
+    answer = run("validate", step_file(tmp_path, STEP), "--set=data.target=spam")
+    assert answer["rows"] + answer["validation_rows"] == 60
+
+
+@pytest.mark.parametrize("how", ["resume", "weights"])
+def test_labels_that_have_shifted_are_refused(tmp_path, how):
+    write(tmp_path / "rows.csv", [[1, 0], [2, 1]] * 5, ["x", "kind"])
+    train(tmp_path)
+    write(tmp_path / "rows.csv", [[1, 1], [2, 2]] * 5, ["x", "kind"])
+    flag = "--resume" if how == "resume" else f"--set=weights={tmp_path / 'out'}"
+    answer = train(tmp_path, flags=[flag], out="out" if how == "resume" else "next", code=2)
+    assert "rows.csv:3" in answer["error"]
+
+
+def test_amounts_slips_of_the_pen_and_empty_rows_are_named(tmp_path):
+    write(tmp_path / "rows.csv", [[f"{i % 15}%", "oak"] for i in range(60)], ["x", "kind"])
+    assert 'a sign or a unit, as "0%" is' in train(tmp_path, code=2)["error"]
+    write(tmp_path / "rows.csv", [*TREES * 3, ["north", "1", "1", "no", "Oak"], *TREES])
+    assert "rows.csv:11" in train(tmp_path, code=2)["error"]
+    write(tmp_path / "rows.csv", TREES * 10)
+    train(tmp_path)
+    answer = predict(tmp_path, write(tmp_path / "new.csv", [TREES[0], [""] * 5, TREES[1]]))
+    assert answer["rows"] == 2 and "no answer: 1." in answer["said"]
+
+
+def test_a_renamed_column_keeps_the_checkpoints_encoding(tmp_path):
+    write(tmp_path / "rows.csv", TREES * 10)
+    train(tmp_path)
+    rows = [["west", "900", "1", "yes", "oak"], *TREES[:2]] * 10
+    write(tmp_path / "rows.csv", rows, ["site", "tall", *HEADER[2:]])
+    train(tmp_path, f"weights={{file: {tmp_path / 'out'}, strict: false}}", out="next")
+    first, later = (manifest(tmp_path, out)["data"]["inputs"][0] for out in ("out", "next"))
+    assert later["encoding"] == first["encoding"]

@@ -82,7 +82,7 @@ Start start_of(const StepFile& file, std::shared_ptr<Dataset> dataset, int ranks
       keep_split(file.data, manifest, data);
     }
   }
-  data.dataset = with_labels(data.dataset);
+  if (!found || !strict) data.dataset = with_labels(data.dataset);
   const ModelSummary model = check_model(file, data.dataset->layout(), ranks);
   Start start{data.dataset, read_weights(tensors, model, strict, where), std::move(data.notes)};
   if (!strict) {

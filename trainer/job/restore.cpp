@@ -79,6 +79,7 @@ Restored restore(Job& job, const Found& found) {
                                  "make {}. Resume with the command, or start from `weights:`.",
                                  shape.at(0), job.dataset().layout().inputs[0].shape.at(0)));
   }
+  if (const auto classes = job.model().summary().classes) data.dataset->check_labels(*classes);
   const TensorsByName weights = read_weights(folder / weights_name, job.model().summary()).tensors;
   const SavedState state(folder / state_name);
   const auto optimizer =

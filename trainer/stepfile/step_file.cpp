@@ -118,6 +118,9 @@ LossSpec read_loss(const Value& section, const DataSpec& data) {
   if (type == "binary_cross_entropy") loss.kind = LossSpec::Kind::binary_cross_entropy;
   loss.balanced = section["class_weights"].texts() == std::vector<std::string>{"balanced"};
   if (!loss.balanced) loss.class_weights = mapped(section["class_weights"].items, read_weight);
+  if (!loss.class_weights.empty() && std::ranges::max(loss.class_weights) == 0)
+    throw InputError(section.where_of("class_weights"),
+                     "all are 0, so nothing would be learned. Raise one.");
   if (const Value* weight = section.find("pos_weight")) loss.pos_weight = weight->number;
   return loss;
 }
@@ -161,7 +164,9 @@ StepFile read_file(const std::filesystem::path& path, const std::vector<std::str
                 train["accumulate"].integer};
   if (const Value* epochs = train.find("epochs")) {
     if (train.find("steps") != nullptr)
-      throw InputError(epochs->where, "`steps` says how long to train too. Keep one of the two.");
+      throw InputError(epochs->where,
+                       "`steps` says how long to train too. Keep one of the two, as with --set "
+                       "train.epochs=null.");
     file.train.epochs = epochs->integer;
   }
   if (const Value* patience = train.find("patience")) file.train.patience = patience->integer;

@@ -41,7 +41,7 @@ bool has_targets(const Record& row, const DataSpec& spec) {
   }
   std::ranges::sort(names);
   const std::vector<std::string>& known = spec.inputs.empty() ? spec.target : spec.inputs;
-  return names.size() > 1 && !known.empty() &&
+  return (names.size() > 1 || spec.inputs.size() == 1) && !known.empty() &&
          std::ranges::all_of(known, [&](const std::string& target) {
            return std::ranges::binary_search(names, loose_name(target));
          });
@@ -81,7 +81,12 @@ void find_better(RecordReader reader, const DataSpec& spec, std::optional<Candid
     Record next;
     more = reader.next(next);
     const Likeness found = likeness(row, next, spec);
-    if (!best || found > best->likeness) best = Candidate{found, row, below};
+    // A label may equal its column's name. Only the next row can be the second of two headers.
+    const bool is_data = best && best->likeness.names_targets && best->likeness.only_words &&
+                         found.width == best->likeness.width &&
+                         best->below.delimiter() == below.delimiter() &&
+                         row.line > best->row.line + 1;
+    if (!best || (found > best->likeness && !is_data)) best = Candidate{found, row, below};
     row = std::move(next);
   }
 }

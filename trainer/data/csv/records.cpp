@@ -14,9 +14,11 @@ size_t Record::width() const {
 }
 
 bool RecordReader::next(Record& record) {
-  while (!rest_.empty()) {
+  for (int skipped = 0; !rest_.empty(); skipped += record.cells.size() > 1 ? 1 : 0) {
     read_row(record);
-    if (record.width() > 0 || !record.fault.empty()) return true;
+    if (record.width() == 0 && record.fault.empty()) continue;
+    empty_rows_ += skipped;
+    return true;
   }
   return false;
 }

@@ -29,6 +29,8 @@ class RecordReader {
   /// Skips rows whose cells are all empty. False at the end of the text.
   bool next(Record& record);
 
+  /// How many rows of nothing but delimiters it has skipped before other rows.
+  int empty_rows() const { return empty_rows_; }
   char delimiter() const { return delimiter_; }
 
  private:
@@ -39,6 +41,7 @@ class RecordReader {
   std::string_view rest_;
   char delimiter_;
   int line_ = 1;
+  int empty_rows_ = 0;
 };
 
 /// Without the spaces at both ends, the no-break and zero-width kinds too.

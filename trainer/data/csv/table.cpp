@@ -38,6 +38,10 @@ class Dictionary {
  public:
   // Nothing once there are more than `most`.
   std::optional<int64_t> number_of(std::string_view cell, size_t most) {
+    // pandas writes a whole number so once its column has a gap.
+    if (cell.size() > 2 && cell.ends_with(".0") &&
+        cell.find_first_not_of("-0123456789") == cell.size() - 2)
+      cell.remove_suffix(2);
     const auto [entry, is_new] = numbers_.try_emplace(std::string(cell), words.size());
     if (!is_new) return entry->second;
     std::string& word = words.emplace_back(cell);
@@ -76,9 +80,11 @@ class TableReader {
     for (const auto& [place, words] : reading_.inputs) captions_.push_back(columns_.inputs[place]);
     decimal_ = spec_.decimal ? *spec_.decimal : find_decimal_mark();
     const size_t before = table_.lines.size();
-    for (RecordReader rows = header_.rows; rows.next(row_);) {
+    RecordReader rows = header_.rows;
+    while (rows.next(row_)) {
       if (!repeats_header(row_, header_)) add_row();
     }
+    if (spec_.encoding) table_.empty_rows = rows.empty_rows() - header_.rows.empty_rows();
     if (table_.lines.size() == before) {
       throw InputError({spec_.files.front(), header_.line},
                        rows_seen_ > 0 ? "no row has a label. Fill in the target's column."

@@ -25,6 +25,7 @@ struct Table {
   /// themselves.
   std::vector<std::string> classes;
   int64_t validation_rows = 0;  ///< the last ones, from data.validation_file
+  int64_t empty_rows = 0;       ///< of new rows, those with no value at all, which get no answer
   int64_t unlabelled_rows = 0;  ///< these are left out
 };
 

@@ -22,6 +22,26 @@ bool is_word(std::string_view cell) {
   return cell.find_first_not_of("0123456789.") != std::string_view::npos && !is_number(cell);
 }
 
+// As `53%`, `$15` or `2.5 kg`.
+bool is_amount(std::string_view word) {
+  for (const std::string_view sign : {"$", "\u20ac", "\u00a3", "\u00a5"}) {
+    if (word.starts_with(sign)) word.remove_prefix(sign.size());
+  }
+  const size_t last = word.find_last_of("0123456789");
+  return last != std::string_view::npos && word.size() - last <= 6 &&
+         is_number(trim(word.substr(0, last + 1)));
+}
+
+void refuse_amounts(const Words& words, const Location& where) {
+  constexpr size_t fewest_to_tell = 10;
+  if (words.different.size() < fewest_to_tell || !std::ranges::all_of(words.different, is_amount))
+    return;
+  throw InputError(where, fmt::format("its cells are numbers with a sign or a unit, as {} is. "
+                                      "Write the numbers alone, or list the column in "
+                                      "data.categories or data.ignore.",
+                                      quote(std::ranges::min(words.different))));
+}
+
 void refuse_identifiers(const Words& words, size_t most, const Location& where, bool is_label) {
   constexpr size_t fewest_to_tell = 20;
   const size_t count = words.different.size();
@@ -76,8 +96,9 @@ std::vector<bool> find_text_columns(const Header& header, const Columns& columns
   for (const auto& [column, own] : words) {
     if (own.cells <= numbers[column]) continue;  // reading then names the first stray word
     is_text[column] = true;
-    refuse_identifiers(own, is_label(column) ? most_words : most_categories,
-                       {spec.files.front(), header.line, describe_column(header, column)},
+    const Location where{spec.files.front(), header.line, describe_column(header, column)};
+    if (!is_label(column)) refuse_amounts(own, where);
+    refuse_identifiers(own, is_label(column) ? most_words : most_categories, where,
                        is_label(column));
   }
   return is_text;

@@ -71,38 +71,42 @@ struct Matcher {
 // own.
 void follow_table(TableDataset& table, const BatchLayout& trained, bool strict,
                   std::vector<std::string>& notes) {
-  const auto follow = [&](const auto& change, std::string_view instead) {
+  const auto follows = [&](const auto& change) {
     try {
       change();
+      return true;
     } catch (const InputError&) {
       if (strict) throw;
-      notes.emplace_back(instead);
+      return false;
     }
   };
   const BatchLayout& own = table.layout();
   const Field& input = trained.inputs[0];
   const auto places = match_names(input.columns, own.inputs[0].columns);
-  const bool same_columns = places.size() == own.inputs[0].columns.size() &&
-                            std::ranges::count(places, std::optional<size_t>()) == 0;
-  if (same_columns && input.encoding != own.inputs[0].encoding) {
-    const size_t count = notes.size();
-    follow([&] { table.encode_as(input.encoding); },
-           "The columns do not fit the checkpoint's categories and scales, and get their own.");
-    if (notes.size() == count)
+  // A few columns may have got new names. With more, it is another table.
+  const bool same_columns =
+      places.size() == own.inputs[0].columns.size() &&
+      2 * std::ranges::count(places, std::optional<size_t>()) <= std::ssize(places);
+  const bool differs = input.encoding != own.inputs[0].encoding;
+  const auto encode = [&] { table.encode_as(input.encoding); };
+  if (same_columns && (strict || !input.encoding.empty()) && follows(encode)) {
+    if (differs)
       notes.emplace_back(
-          "The columns' categories, fills and scales are the checkpoint's, and not those of these "
-          "rows.");
-  } else if (same_columns) {
-    table.encode_as(input.encoding);  // so that another split does not learn them anew
+          "The columns keep the checkpoint's categories, fills and scales, whatever `standardize` "
+          "and these rows would give.");
+  } else if (differs) {
+    notes.emplace_back(
+        "The columns get their own categories, fills and scales, and not those that the weights "
+        "were trained with.");
   }
   if (!own.target || !trained.target || own.target->labels == trained.target->labels) return;
   if (own.target->shape != trained.target->shape ||
       own.target->classes.has_value() != trained.target->classes.has_value())
     return;
   // A new task may have only some of the classes, and a model that is just as wide.
-  if (!strict && own.target->labels.size() != trained.target->labels.size()) return;
-  follow([&] { table.label_as(trained.target->labels); },
-         "The classes are others than the checkpoint's.");
+  const bool may_fit = strict || own.target->labels.size() == trained.target->labels.size();
+  if (may_fit && follows([&] { table.label_as(trained.target->labels); })) return;
+  notes.emplace_back("The labels are not numbered as the checkpoint's classes were.");
 }
 
 }  // namespace

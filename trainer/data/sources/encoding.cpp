@@ -95,12 +95,16 @@ class ColumnEncoder {
   std::vector<int64_t> places_;  // of each word among the categories, or -1
 };
 
-std::vector<std::string> notes_on(const Cells& cells, const std::vector<ColumnEncoder>& encoders) {
+std::vector<std::string> notes_on(const Cells& cells, const Encoding& encoding,
+                                  const std::vector<ColumnEncoder>& encoders) {
+  std::vector<std::string> categories;
   std::vector<std::string> filled;
   std::vector<std::string> unknown;
   for (size_t i = 0; i < encoders.size(); ++i) {
     const ColumnEncoder& one = encoders[i];
     const std::string name = csv::quote(cells.names[i]);
+    if (const size_t count = encoding[i].categories.size(); count > 0)
+      categories.push_back(fmt::format("{} in {}", count, name));
     if (one.filled > 0) filled.push_back(fmt::format("{} in {}", one.filled, name));
     if (one.unknown > 0)
       unknown.push_back(
@@ -115,6 +119,7 @@ std::vector<std::string> notes_on(const Cells& cells, const std::vector<ColumnEn
     }
     if (!items.empty()) notes.push_back(fmt::format("{}: {}.", caption, fmt::join(items, "; ")));
   };
+  add("Categories", categories);
   add("Missing cells, filled from the training rows", filled);
   add("Categories that training never saw, which count as none", unknown);
   return notes;
@@ -192,7 +197,7 @@ Encoded encode(const Cells& cells, const Encoding& encoding) {
   for (int64_t row = 0; row < rows; ++row) {
     for (ColumnEncoder& encoder : encoders) out = encoder.write(row, *cell++, out);
   }
-  return {inputs, notes_on(cells, encoders)};
+  return {inputs, notes_on(cells, encoding, encoders)};
 }
 
 }  // namespace stepgraph::sources

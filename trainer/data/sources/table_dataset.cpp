@@ -24,6 +24,10 @@ std::vector<int64_t> to_vector(const at::Tensor& labels) {
   return {values.begin(), values.end()};
 }
 
+at::Tensor count_each(const at::Tensor& labels, size_t classes) {
+  return labels.flatten().to(at::kLong).bincount({}, static_cast<int64_t>(classes));
+}
+
 std::string some_of(const std::vector<std::string>& names) {
   const auto shown = std::span(names).first(std::min<size_t>(names.size(), 12));
   return fmt::format("{}{}", fmt::join(shown, ", "), shown.size() < names.size() ? ", ..." : "");
@@ -36,7 +40,8 @@ TableDataset::TableDataset(csv::Table table, const DataSpec& spec, uint64_t seed
       standardize_(spec.standardize),
       classes_(table.classes),
       label_column_(table.label_column),
-      unlabelled_rows_(table.unlabelled_rows) {
+      unlabelled_rows_(table.unlabelled_rows),
+      empty_rows_(table.empty_rows) {
   const int64_t rows = std::ssize(table.lines);
   if (table.validation_rows > 0) hold_out_last(table.validation_rows);
   cells_ = {to_tensor(std::exchange(table.inputs, {}), {rows, -1}), table.input_names};
@@ -61,8 +66,13 @@ std::vector<std::string> TableDataset::notes() const {
   std::vector<std::string> all = input_notes_;
   if (unlabelled_rows_ > 0)
     all.push_back(fmt::format("Rows without a label, left out: {}.", unlabelled_rows_));
-  if (layout_.target && !layout_.target->labels.empty())
-    all.push_back(fmt::format("The classes, in order: {}.", some_of(layout_.target->labels)));
+  if (empty_rows_ > 0)
+    all.push_back(fmt::format("Rows with no value at all, which get no answer: {}.", empty_rows_));
+  if (!layout_.target || layout_.target->labels.empty()) return all;
+  std::vector<std::string> classes = layout_.target->labels;
+  const std::vector<int64_t> counts = to_vector(count_each(fields_.back(), classes.size()));
+  for (size_t i = 0; i < classes.size(); ++i) classes[i] += fmt::format(" ({})", counts[i]);
+  all.push_back(fmt::format("The classes in order, with their rows: {}.", some_of(classes)));
   return all;
 }
 
@@ -128,8 +138,10 @@ void TableDataset::label_as(const std::vector<std::string>& classes) {
   std::unordered_map<std::string, int64_t> places;
   for (const std::string& name : classes) places.emplace(name, places.size());
   std::vector<int64_t> labels = to_vector(labels_);
+  const at::Tensor exact = labels_.to(at::kDouble);
+  const double* given = exact.const_data_ptr<double>();
   for (int64_t row = 0; row < std::ssize(labels); ++row) {
-    const std::string name = classes_.empty() ? std::to_string(labels[row]) : classes_[labels[row]];
+    const std::string name = classes_.empty() ? fmt::to_string(given[row]) : classes_[labels[row]];
     if (!places.contains(name)) throw refuse(row, name);
     labels[row] = places[name];
   }
@@ -144,7 +156,11 @@ void TableDataset::set_labels(const at::Tensor& labels, const std::vector<std::s
   target.classes = classes.empty() ? labels.max().item<int64_t>() + 1 : std::ssize(classes);
   refuse_labels_ = [labels, classes, needed = *target.classes, place_of = cells_.place_of,
                     column = label_column_](int64_t outputs) {
-    const auto row = labels.ge(outputs).view(at::kByte).argmax().item<int64_t>();
+    // Among classes by name, a slip of the pen is the rarest.
+    const at::Tensor suspects = classes.empty()
+                                    ? labels.ge(outputs)
+                                    : labels.eq(count_each(labels, classes.size()).argmin());
+    const auto row = suspects.view(at::kByte).argmax().item<int64_t>();
     Location where = place_of(row);
     where.key = column;
     const std::string fault =

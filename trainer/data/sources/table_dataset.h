@@ -45,6 +45,7 @@ class TableDataset final : public RowDataset {
   std::vector<std::string> classes_;
   std::string label_column_;
   int64_t unlabelled_rows_;
+  int64_t empty_rows_;
   std::vector<std::string> input_notes_;
 };
 
