@@ -178,6 +178,9 @@ def test_a_validation_file_is_matched_by_name_and_stops_a_run(tmp_path):
         True,
     )
     assert answer["validation_accuracy"] == 0 and manifest(tmp_path)["step"] == 9
+    again = train(tmp_path, *changes, flags=["--resume"])
+    assert (again["best_validation_step"], again["steps"], again["stopped_early"]) == (3, 9, True)
+    assert train(tmp_path, *changes, "train.patience=3", flags=["--resume"])["steps"] == 12
 
 
 @pytest.mark.parametrize(("given", "weights"), [("balanced", [1.5, 0.75]), ("[5, 0.5]", [5, 0.5])])

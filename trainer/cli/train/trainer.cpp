@@ -108,6 +108,9 @@ class Trainer {
   Outcome train() {
     const int64_t validate_every = job_.file().train.validate_every;
     const int64_t save_every = record_ != nullptr ? job_.file().checkpoints.every : 0;
+    // A run that had stopped early is only evaluated.
+    outcome_.stopped_early = is_out_of_patience();
+    if (outcome_.stopped_early) steps_ = job_.steps();
     do {
       const int64_t to_validate = next_multiple(job_.steps(), validate_every, steps_);
       const int64_t to_save = next_multiple(job_.steps(), save_every, steps_);
@@ -122,8 +125,7 @@ class Trainer {
           save_before_failing();
         throw;
       }
-      outcome_.stopped_early =
-          job_.steps() >= to_validate && job_.steps() < steps_ && is_out_of_patience();
+      if (job_.steps() >= to_validate && is_out_of_patience()) outcome_.stopped_early = true;
       if (is_due || ((is_best || outcome_.stopped_early) && record_ != nullptr)) {
         executor_.synchronize();
         record_->save(outcome_.scores);
@@ -138,7 +140,7 @@ class Trainer {
   bool is_out_of_patience() const {
     const TrainSpec& train = job_.file().train;
     const std::optional<int64_t> best = outcome_.scores.best_validation_step;
-    return train.patience && best &&
+    return train.patience && best && job_.steps() < steps_ &&
            (job_.steps() - *best) / train.validate_every >= *train.patience;
   }
 
