@@ -100,48 +100,50 @@ def one_workload(name: str, ways: list[str]) -> None:
         del training, function, executor, step, outside
 
 
-def many_lengths(batches: int) -> None:
-    """BERT-base on 16 rows of 60 lengths, and then of lengths that never recur."""
+def train_bert(lengths: list[int], compiled: bool, rows: int = 16) -> tuple[float, float]:
+    """The milliseconds a batch, compiling included, and the MiB held at the end."""
     import transformers
 
-    def train(lengths: list[int], compiled: bool, rows: int = 16) -> tuple[float, float]:
-        gc.collect()
-        torch.manual_seed(0)
-        model = transformers.BertForSequenceClassification(transformers.BertConfig()).cuda().train()
-        optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
+    gc.collect()
+    torch.manual_seed(0)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig()).cuda().train()
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
 
-        def step(ids: Tensor, mask: Tensor, labels: Tensor) -> Any:
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(input_ids=ids, attention_mask=mask, labels=labels).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss.detach()
+    def step(ids: Tensor, mask: Tensor, labels: Tensor) -> Any:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, attention_mask=mask, labels=labels).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
 
-        run = stepgraph.compile(step) if compiled else step
-        start = time.perf_counter()
-        for length in lengths:
-            mask = torch.arange(length, device="cuda") < torch.randint(
-                1, length, (rows, 1), device="cuda"
-            )
-            loss = run(
-                torch.randint(30000, (rows, length), device="cuda"),
-                mask.long(),
-                torch.randint(2, (rows,), device="cuda"),
-            )
-        float(loss)
-        if compiled:
-            print(run.stats())  # type: ignore[union-attr]
-        return (time.perf_counter() - start) / len(lengths) * 1e3, reserved_mib()
+    run: Any = stepgraph.compile(step) if compiled else step
+    start = time.perf_counter()
+    for length in lengths:
+        ends = torch.randint(1, length, (rows, 1), device="cuda")
+        mask = torch.arange(length, device="cuda") < ends
+        ids = torch.randint(30000, (rows, length), device="cuda")
+        loss = run(ids, mask.long(), torch.randint(2, (rows,), device="cuda"))
+    float(loss)
+    seconds = time.perf_counter() - start
+    if compiled:
+        print(run.stats())
+    return seconds / len(lengths) * 1e3, reserved_mib()
 
+
+def many_lengths(batches: int) -> None:
     lengths = random.Random(0).choices(range(10, 130, 2), k=batches)
-    train(sorted(set(lengths)), False)  # loads the libraries' kernels, which both sides need
-    print("60 lengths, eager: {:.1f} ms".format(*train(lengths[:200], False)))
-    print("60 lengths, compiled: {:.1f} ms, {:.0f} MiB".format(*train(lengths, True)))
-    print("the longest alone: {1:.0f} MiB".format(*train([max(lengths)] * 20, True)))
-    fresh = random.Random(0).sample(range(8, 408), 400)
-    print("no length recurs, eager: {:.1f} ms".format(*train(fresh[:200], False, 4)))
-    print("no length recurs, compiled: {:.1f} ms".format(*train(fresh[200:], True, 4)))
+    train_bert(sorted(set(lengths)), False)  # loads the libraries' kernels, which both sides need
+    print("60 lengths, compiled: {:.1f} ms, {:.0f} MiB".format(*train_bert(lengths, True)))
+    print("60 lengths, eager: {:.1f} ms".format(*train_bert(lengths[:200], False)))
+    print("the longest alone: {1:.0f} MiB".format(*train_bert([max(lengths)] * 20, True)))
+
+
+def new_lengths() -> None:
+    lengths = random.Random(0).sample(range(8, 408), 330)
+    train_bert(lengths[:30], False, 4)
+    print("no length recurs, eager: {:.1f} ms".format(*train_bert(lengths[30::2], False, 4)))
+    print("no length recurs, compiled: {:.1f} ms".format(*train_bert(lengths[31::2], True, 4)))
 
 
 def under_trainer(steps: int) -> None:
@@ -180,7 +182,7 @@ def under_trainer(steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="+", choices=[*ALL, "lengths", "trainer"])
+    parser.add_argument("what", nargs="+", choices=[*ALL, "lengths", "new-lengths", "trainer"])
     parser.add_argument("--ways", default="clearing,keeping,chores-outside,busy,followed,eager")
     parser.add_argument("--batches", type=int, default=10_000, help="for lengths")
     parser.add_argument("--steps", type=int, default=100, help="for trainer")
@@ -189,6 +191,8 @@ def main() -> None:
     for what in arguments.what:
         if what == "lengths":
             many_lengths(arguments.batches)
+        elif what == "new-lengths":
+            new_lengths()
         elif what == "trainer":
             under_trainer(arguments.steps)
         else:

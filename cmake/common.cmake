@@ -12,7 +12,8 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+# Without the second, no function of a shared library is inlined into another.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -fno-semantic-interposition")
 
 find_program(CCACHE ccache)
 if(CCACHE)

@@ -220,7 +220,7 @@ struct Executor::State {
     const StepScope scope = variant.collectives.scope(steps + 1, events.reports);
     const AsIsParts parts(&variant.parts);
     try {
-      variant.runner->run(inputs, outputs);
+      variant.runner->run(addresses_of(inputs), addresses_of(outputs));
     } catch (const CollectiveError&) {
       damage = assess_stopped_run(context, variant, steps + 1, gates);
       throw;
@@ -232,7 +232,7 @@ struct Executor::State {
     const auto stream = c10::cuda::getCurrentCUDAStream();
     if (events->start) check_cuda(cudaEventRecord(events->start.get(), stream), "timing a replay");
     variant.collectives.before_launch(events->reports);
-    variant.runner->run(inputs, outputs);
+    variant.runner->run(addresses_of(inputs), addresses_of(outputs));
     check_cuda(cudaEventRecord(events->end.get(), stream), "launching a replay");
     std::vector<at::Tensor> pinned;
     std::ranges::copy_if(inputs, std::back_inserter(pinned), &at::Tensor::is_cpu);

@@ -100,7 +100,7 @@ void launch_aside(Variant& variant, const std::vector<at::Tensor>& inputs,
                   const std::vector<at::Tensor>& outputs) {
   const AsIsParts parts(&variant.parts);
   variant.collectives.before_launch(nullptr);
-  variant.runner->run(inputs, outputs);
+  variant.runner->run(addresses_of(inputs), addresses_of(outputs));
 }
 
 void await_launches(const StepContext& context, const Variant& variant, const std::string& what) {

@@ -11,6 +11,14 @@
 namespace stepgraph {
 namespace {
 
+// A replay compares every weight's sizes, which are too few to repay a call of memcmp.
+bool are_equal(c10::IntArrayRef now, const at::DimVector& then) {
+  if (now.size() != then.size()) return false;
+  int64_t difference = 0;
+  for (size_t i = 0; i < now.size(); ++i) difference |= now.data()[i] ^ then.data()[i];
+  return difference == 0;
+}
+
 void bump_version(const at::Tensor& tensor, int64_t times) {
   for (int64_t i = 0; i < times; ++i) tensor.unsafeGetTensorImpl()->bump_version();
 }
@@ -25,14 +33,19 @@ at::Tensor with_version_of(const at::Tensor& origin, at::Tensor alias) {
 
 Appearance Appearance::of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
-  return {true, Layout::of(tensor), tensor.key_set(), tensor.device(), tensor.requires_grad()};
+  return {true,
+          Layout::of(tensor),
+          tensor.dtype(),
+          tensor.key_set(),
+          tensor.device(),
+          tensor.requires_grad()};
 }
 
 bool Appearance::describes(const at::Tensor& tensor) const {
   if (!defined || !tensor.defined()) return defined == tensor.defined();
   const c10::TensorImpl& own = *tensor.unsafeGetTensorImpl();
-  return own.key_set() == keys && own.dtype() == layout.type && own.device() == device &&
-         own.sizes() == layout.sizes && own.strides() == layout.strides &&
+  return own.key_set() == keys && own.dtype() == type && own.device() == device &&
+         are_equal(own.sizes(), layout.sizes) && are_equal(own.strides(), layout.strides) &&
          own.requires_grad() == requires_grad;
 }
 

@@ -22,6 +22,7 @@ struct Appearance {
 
   bool defined = false;
   Layout layout;  ///< whose offset is not compared
+  caffe2::TypeMeta type;
   c10::DispatchKeySet keys;
   c10::Device device = c10::kCPU;
   bool requires_grad = false;

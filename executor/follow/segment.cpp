@@ -28,18 +28,25 @@ c10::Storage storage_at(const Window& window, int64_t bytes) {
 }
 
 // Kept buffers that no call wrote get memory too, and those of the host get their values there.
-std::vector<c10::Storage> kept_storages(const Trace& trace, const std::vector<int>& outputs,
+std::vector<c10::Storage> kept_storages(const Trace& trace, const std::vector<int>& ids,
+                                        const std::vector<int>& outputs,
                                         std::vector<c10::Storage> made, c10::Device device) {
   std::vector<c10::Storage> kept;
+  kept.reserve(ids.size());
   size_t next = 0;
-  for (int id = 0; id < std::ssize(trace.buffers); ++id) {
+  for (const int id : ids) {
     const Trace::Buffer& buffer = trace.buffers[id];
-    if (!buffer.kept) continue;
     const bool is_output = next < outputs.size() && outputs[next] == id;
     kept.push_back(is_output ? std::move(made[next++]) : new_storage(buffer.bytes, device));
     if (buffer.on_host) kept.back() = bytes_on(kept.back()).cpu().storage();
   }
   return kept;
+}
+
+std::vector<int> kept_buffers(const Trace& trace) {
+  std::vector<int> ids = index_range(0, std::ssize(trace.buffers));
+  std::erase_if(ids, [&](int id) { return !trace.buffers[id].kept; });
+  return ids;
 }
 
 // Each buffer as a vector, in the type in which the program first sees it.
@@ -140,7 +147,7 @@ std::vector<c10::Storage> run_trace(const Trace& trace, const TraceArguments& ar
   auto window = arguments.externals.begin();
   for (const int id : external_buffers(trace))
     storages[id] = storage_at(*window++, trace.buffers[id].bytes);
-  return kept_storages(trace, plain.outputs,
+  return kept_storages(trace, kept_buffers(trace), plain.outputs,
                        run_stepwise(plain.program, std::move(storages), device, plain.generators),
                        device);
 }
@@ -159,6 +166,7 @@ SegmentGraph::SegmentGraph(const Trace& trace, const TraceArguments& arguments,
       device_(*options.device),
       inputs_(inputs),
       compared_numbers_(arguments.numbers),
+      kept_(kept_buffers(trace)),
       context_{.options = std::move(options),
                .device = device_,
                .arena = memory.arena,
@@ -231,9 +239,8 @@ SegmentGraph::SegmentGraph(const Trace& trace, const TraceArguments& arguments,
   choose_bounds(*variant);
   note_shrinks(*variant, made.number_buffers, arguments.numbers);
   place_inputs(*variant, memory);
-  const std::vector<at::Tensor> given = given_inputs(arguments);
-  for (size_t i = 0; context_.options.check && i < given.size(); ++i)
-    variant->inputs[i].copy_(given[i]);
+  for (size_t i = 0; context_.options.check && i < inputs.size(); ++i)
+    variant->inputs[i].copy_(given_input(arguments, i));
   DryRun::Uses ignored;
   const DryRun reaches_no_rank(ignored);
   const StockDryRun nor_through_torch;
@@ -253,15 +260,11 @@ void SegmentGraph::place_inputs(Variant& variant, const SharedMemory& memory) co
   }
 }
 
-std::vector<at::Tensor> SegmentGraph::given_inputs(const TraceArguments& arguments) const {
-  std::vector<at::Tensor> given;
-  given.reserve(inputs_.size());
-  for (size_t i = 0; i < inputs_.size(); ++i) {
-    const View& view = input_views_[i];
-    given.push_back(tensor_on(storage_at(arguments.externals[inputs_[i]], view.bytes()), view));
-    if (input_is_on_host_[i]) given.back() = given.back().to(device_);
-  }
-  return given;
+at::Tensor SegmentGraph::given_input(const TraceArguments& arguments, size_t index) const {
+  const View& view = input_views_[index];
+  const at::Tensor given =
+      tensor_on(storage_at(arguments.externals[inputs_[index]], view.bytes()), view);
+  return input_is_on_host_[index] ? given.to(device_) : given;
 }
 
 void SegmentGraph::take_numbers(const TraceArguments& arguments) {
@@ -312,7 +315,9 @@ VerifyReport SegmentGraph::verify(const TraceArguments& arguments, int64_t steps
   take_numbers(arguments);
   compared_numbers_ = arguments.numbers;
   const StockDryRun reaches_no_rank;
-  return verify_variant(context_, *variant_, given_inputs(arguments), steps);
+  const std::vector<at::Tensor> given =
+      mapped(index_range(0, std::ssize(inputs_)), [&](int i) { return given_input(arguments, i); });
+  return verify_variant(context_, *variant_, given, steps);
 }
 
 void SegmentGraph::release() {
@@ -343,10 +348,22 @@ void SegmentGraph::capture(SharedMemory& memory) {
 
 std::vector<c10::Storage> SegmentGraph::launch(const TraceArguments& arguments) {
   take_numbers(arguments);
-  const std::vector<at::Tensor> outputs = make_outputs(variant_->plan.program, device_);
+  Addresses inputs;
+  std::vector<at::Tensor> uploads;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    inputs.push_back(input_is_on_host_[i]
+                         ? uploads.emplace_back(given_input(arguments, i)).data_ptr()
+                         : arguments.externals[inputs_[i]].address());
+  }
+  Addresses outputs;
+  std::vector<c10::Storage> made = mapped(variant_->plan.program.outputs, [&](const View& view) {
+    c10::Storage storage = new_storage(view.bytes(), device_);
+    outputs.push_back(storage.mutable_data());
+    return storage;
+  });
   const AsIsParts parts(&variant_->parts);
-  variant_->runner->run(given_inputs(arguments), outputs);
-  return kept_storages(trace_, outputs_, mapped(outputs, &at::Tensor::storage), device_);
+  variant_->runner->run(inputs, outputs);
+  return kept_storages(trace_, kept_, outputs_, std::move(made), device_);
 }
 
 }  // namespace stepgraph

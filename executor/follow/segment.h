@@ -69,7 +69,7 @@ class SegmentGraph {
   };
 
   void place_inputs(Variant& variant, const SharedMemory& memory) const;
-  std::vector<at::Tensor> given_inputs(const TraceArguments& arguments) const;
+  at::Tensor given_input(const TraceArguments& arguments, size_t index) const;
   void take_numbers(const TraceArguments& arguments);
   static bool can_take_place(const Window& window, const Fixed& fixed);
 
@@ -82,7 +82,8 @@ class SegmentGraph {
   std::vector<Fixed> fixed_;
   std::vector<std::pair<int, int64_t>> frozen_;  // numbers, by place
   std::vector<Numbers> numbers_;
-  std::vector<int> outputs_;
+  std::vector<int> kept_;
+  std::vector<int> outputs_;  // those of them that a call writes
   bool may_throw_ = false;
   StepContext context_;
   std::unique_ptr<Variant> variant_;

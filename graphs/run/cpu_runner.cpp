@@ -26,13 +26,13 @@ class CpuRunner final : public Runner {
         order_seed_(order_seed),
         order_(index_range(0, std::ssize(plan.program.nodes))) {}
 
-  void run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs) override {
+  void run(const Addresses& inputs, const Addresses& outputs) override {
     if (order_seed_) {
       order_ = sample_order(plan_.schedule, (*order_seed_)++);
       arena_.poison();
     }
     for (size_t i = 0; i < inputs.size(); ++i) {
-      copy_bytes(bindings_.storages[i].mutable_data(), inputs[i].data_ptr(), inputs[i].nbytes());
+      copy_bytes(bindings_.storages[i].mutable_data(), inputs[i], plan_.program.buffers[i].bytes);
     }
     for (const auto& [tensor, source] : bindings_.host_values) {
       copy_bytes(tensor.data_ptr(), source, tensor.nbytes());
@@ -43,11 +43,11 @@ class CpuRunner final : public Runner {
       read_clock(first_readings + node);
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
-      copy_bytes(outputs[i].data_ptr(), calls_.tensor(plan_.program.outputs[i]).data_ptr(),
-                 outputs[i].nbytes());
+      const View& output = plan_.program.outputs[i];
+      copy_bytes(outputs[i], calls_.tensor(output).data_ptr(), output.bytes());
     }
     for (const int i : bindings_.written_inputs) {
-      copy_bytes(inputs[i].data_ptr(), bindings_.storages[i].data(), inputs[i].nbytes());
+      copy_bytes(inputs[i], bindings_.storages[i].data(), plan_.program.buffers[i].bytes);
     }
   }
 

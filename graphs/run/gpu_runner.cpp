@@ -164,7 +164,7 @@ class GpuRunner final : public Runner {
     check_cuda(cudaGraphUpload(executable, stream()), "uploading the graph");
   }
 
-  void run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs) override {
+  void run(const Addresses& inputs, const Addresses& outputs) override {
     ring_->fill(inputs, outputs);
     check_cuda(cudaGraphLaunch(graph_.get(), stream()), "launching the graph");
     ring_->advance();

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include <ATen/core/Generator.h>
@@ -36,6 +35,16 @@ struct Bindings {
   at::Tensor clock;
 };
 
+/// Where a run's inputs or outputs are.
+using Addresses = c10::SmallVector<void*, 8>;
+
+inline Addresses addresses_of(at::TensorList tensors) {
+  Addresses all;
+  for (const at::Tensor& tensor : tensors)
+    all.push_back(const_cast<void*>(tensor.const_data_ptr()));
+  return all;
+}
+
 /// Runs a plan again and again.
 class Runner {
  public:
@@ -43,7 +52,7 @@ class Runner {
 
   /// Runs it once: on a GPU, as one graph launch on the current stream. `inputs` are laid out as
   /// their buffers are, in memory that the device can reach, and the written ones are written.
-  virtual void run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs) = 0;
+  virtual void run(const Addresses& inputs, const Addresses& outputs) = 0;
 };
 
 /// The reference: it makes the plan's calls one by one, with the plan's addresses. With a seed,

@@ -84,12 +84,10 @@ void SlotRing::advance() {
   number.store(++launches_, std::memory_order_release);
 }
 
-void SlotRing::fill(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs) {
+void SlotRing::fill(const Addresses& inputs, const Addresses& outputs) {
   Word* word = next_slot();
-  for (const auto& tensors : {inputs, outputs}) {
-    for (const at::Tensor& tensor : tensors)
-      *word++ = reinterpret_cast<Word>(tensor.const_data_ptr());
-  }
+  for (void* input : inputs) *word++ = reinterpret_cast<Word>(input);
+  for (void* output : outputs) *word++ = reinterpret_cast<Word>(output);
   for (size_t i = 0; i < program_.draws.size(); ++i) {
     if (program_.draws[i] == 0) continue;
     at::Generator generator = bindings_.generators[i];

@@ -29,7 +29,7 @@ class SlotRing {
   void launch_stores(cudaStream_t stream) const;
 
   /// Fills the next slot, and moves the generators on as the eager step would.
-  void fill(std::span<const at::Tensor> inputs, std::span<const at::Tensor> outputs);
+  void fill(const Addresses& inputs, const Addresses& outputs);
   /// Call it once the graph has been launched on the slot that was filled.
   void advance();
 
