@@ -119,7 +119,9 @@ def train_bert(lengths: list[int], compiled: bool, rows: int = 16) -> tuple[floa
 
     run: Any = stepgraph.compile(step) if compiled else step
     start = time.perf_counter()
-    for length in lengths:
+    for count, length in enumerate(lengths):
+        if count % 1000 == 999:
+            print(f"{count} batches took {time.perf_counter() - start:.1f} s", flush=True)
         ends = torch.randint(1, length, (rows, 1), device="cuda")
         mask = torch.arange(length, device="cuda") < ends
         ids = torch.randint(30000, (rows, length), device="cuda")
@@ -133,9 +135,9 @@ def train_bert(lengths: list[int], compiled: bool, rows: int = 16) -> tuple[floa
 
 def many_lengths(batches: int) -> None:
     lengths = random.Random(0).choices(range(10, 130, 2), k=batches)
-    train_bert(sorted(set(lengths)), False)  # loads the libraries' kernels, which both sides need
+    train_bert(lengths[:10], False)  # eager is timed without its own costs for a new length
+    print("10 of the lengths, eager: {:.1f} ms".format(*train_bert(lengths[:10] * 15, False)))
     print("60 lengths, compiled: {:.1f} ms, {:.0f} MiB".format(*train_bert(lengths, True)))
-    print("60 lengths, eager: {:.1f} ms".format(*train_bert(lengths[:200], False)))
     print("the longest alone: {1:.0f} MiB".format(*train_bert([max(lengths)] * 20, True)))
 
 

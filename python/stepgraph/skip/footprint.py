@@ -1,6 +1,7 @@
 """Watches one run of host code: which instructions ran, and whether it called anything harmful."""
 
 import builtins
+import inspect
 import sys
 import threading
 import types
@@ -33,6 +34,9 @@ ASKING_DRIVER = {
     getattr(torch.cuda, name).__code__
     for name in ("is_available", "is_bf16_supported", "device_count", "get_device_capability")
 }
+
+ANNOTATIONS = inspect.get_annotations.__code__
+"""Part of `inspect.signature`. It takes a function's globals only for `eval`, which ends a proof."""
 
 monitoring: Any = getattr(sys, "monitoring", None)
 _one_at_a_time = threading.RLock()  # the release of a plain one would run the tape
@@ -147,6 +151,7 @@ class Watch:
                 threading.get_ident() == self._thread
                 and not self._in_callback
                 and isinstance(name, str)
+                and (name != "__globals__" or sys._getframe(1).f_code is not ANNOTATIONS)
             ):
                 self.footprint.names.add(name)
             return original(holder, name, *more)

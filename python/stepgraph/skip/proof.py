@@ -6,6 +6,7 @@ that finds the same state and the same kind of arguments would do just the same.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from stepgraph.skip.values import Arguments, Template
 
 MOST_SKIPS = 128
 MOST_REMEMBERED = 1024
+FREE_TRIES = range(10, 13)
+"""Among many shapes, skips are hit too seldom at first to pay for more proofs. So each kind of call
+gets a try these times that it has come, whatever the debt."""
 
 
 class NotYet(Exception):  # noqa: N818
@@ -191,6 +195,8 @@ class Prover:
         self._debt = 0.0
         self._wait = 0
         self._seen: dict[Hashable, list[weakref.ref[Any]]] = {}
+        self._times: Counter[Hashable] = Counter()
+        self._is_free = False
         self._last: tuple[Footprint, list[int], Reach] | None = None
 
     @property
@@ -202,6 +208,7 @@ class Prover:
         """A call that a proof might have covered."""
         if len(self._seen) >= MOST_REMEMBERED:
             self._seen.clear()
+            self._times.clear()
         self._seen[signature] = [
             weakref.ref(each) for each in given.objects if type(each).__weakrefoffset__
         ]
@@ -210,17 +217,21 @@ class Prover:
         """Only for a kind of call seen before, and ever less often while proofs do not pay."""
         self._wait -= 1
         seen = self._seen.get(signature)
-        return (
-            self._wait < 0
-            and seen is not None
-            and all(each() is not None for each in seen)
-            and not footprint.is_busy()
+        if seen is None or any(each() is None for each in seen) or footprint.is_busy():
+            return False
+        self._times[signature] += 1
+        self._is_free = (
+            self._wait >= 0 and self.obstacle is None and self._times[signature] in FREE_TRIES
         )
+        return self._wait < 0 or self._is_free
 
     def forget(self, signature: Hashable) -> None:
         self._seen.pop(signature, None)
+        self._times.pop(signature, None)
 
     def charge(self, cost: float) -> None:
+        if self._is_free:
+            return
         self._debt = max(0.0, self._debt - self.hits / 4) + cost
         self.hits = 0
         self._wait = 0 if self._debt <= 6 else int(2 ** min(self._debt - 6, 12))

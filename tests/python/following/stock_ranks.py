@@ -25,6 +25,9 @@ from following.learner import Learner, momentum_sgd
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 os.environ["NCCL_HOSTID"] = os.environ["RANK"]
 device = torch.device(sys.argv[1])
+if device.type == "cuda":
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.init()  # or the mesh would choose a GPU for each rank
 dist.init_process_group("gloo" if device.type == "cpu" else "nccl", timeout=timedelta(seconds=120))
 rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh(device.type, (ranks,))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 
 import pytest
@@ -119,6 +120,34 @@ def test_without_skip_all_host_code_runs(device):
     busy = Busy(device, functools.partial(stepgraph.compile, skip=False))
     busy.feed(busy.run, SETTLED)
     assert busy.forwards_in(3) == 3
+
+
+def test_the_model_is_skipped_on_each_of_many_shapes(device):
+    def program(busy):
+        for rows in [*range(7, 27)] * 18:
+            busy.run(*busy.batch(rows))
+        with counting_runs(Tower.forward) as runs:
+            for rows in range(7, 27):
+                busy.run(*busy.batch(rows))
+        assert (not runs) == busy.is_compiled
+
+    assert_busy_like_eager(program, device, 2e-3)
+
+
+def test_a_model_that_looks_at_a_signature_is_skipped(device):
+    class Chunked(Tower):
+        """As the layers of BERT do."""
+
+        def forward(self, x):
+            return super().forward(x) * len(inspect.signature(self.norm.forward).parameters)
+
+    def whole(compile):
+        busy = Busy(device, compile)
+        busy.tower.__class__ = Chunked
+        busy.settle()
+        return busy.outcome()
+
+    assert_same(run_seeded(whole, stepgraph.compile), run_seeded(whole, leave_plain), 2e-4)
 
 
 def evaluate(busy):
