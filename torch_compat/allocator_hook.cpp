@@ -177,4 +177,18 @@ c10::DataPtr lend(void* address, std::shared_ptr<void> owner, c10::Device gpu) {
   return {address, new std::shared_ptr<void>(std::move(owner)), let_go, gpu};
 }
 
+std::vector<int64_t> free_blocks(c10::DeviceIndex gpu) {
+  std::vector<int64_t> sizes;
+  for (const auto& segment : c10::cuda::CUDACachingAllocator::snapshot().segments) {
+    if (segment.device != gpu || segment.stream != c10::cuda::getCurrentCUDAStream(gpu).stream() ||
+        segment.owner_private_pool_id != c10::MempoolId_t())
+      continue;
+    for (const auto& block : segment.blocks) {
+      if (!block.active) sizes.push_back(static_cast<int64_t>(block.size));
+    }
+  }
+  std::ranges::sort(sizes, std::greater());
+  return sizes;
+}
+
 }  // namespace stepgraph

@@ -30,4 +30,8 @@ class AllocatorHook {
 /// An answer that frees nothing, and holds `owner` for as long as torch holds it.
 c10::DataPtr lend(void* address, std::shared_ptr<void> owner, c10::Device gpu);
 
+/// The sizes of the blocks that torch's allocator has free for the current stream, largest first.
+/// Once its cache has been emptied, these lie beside live tensors and cannot go back to the GPU.
+std::vector<int64_t> free_blocks(c10::DeviceIndex gpu);
+
 }  // namespace stepgraph

@@ -31,13 +31,19 @@ c10::cuda::CUDAStream compile_stream(c10::DeviceIndex gpu) {
   return c10::cuda::getStreamFromExternal(stream.get(), gpu);
 }
 
-void drop_cublas_workspaces(cudaStream_t stream) {
+std::vector<std::shared_ptr<void>> drop_cublas_workspaces(cudaStream_t stream) {
+  std::vector<std::shared_ptr<void>> dropped;
   for (auto* workspaces : {&at::cuda::cublas_handle_stream_to_workspace(),
                            &at::cuda::cublaslt_handle_stream_to_workspace()}) {
     const std::scoped_lock lock(workspaces->mutex);
-    std::erase_if(workspaces->map,
-                  [&](const auto& entry) { return std::get<1>(entry.first) == stream; });
+    auto& all = workspaces->map;
+    for (auto entry = all.begin(); entry != all.end();) {
+      const auto own = entry++;
+      if (std::get<1>(own->first) == stream)
+        dropped.push_back(std::make_shared<decltype(all.extract(own))>(all.extract(own)));
+    }
   }
+  return dropped;
 }
 
 GraphPool::GraphPool(c10::DeviceIndex gpu)

@@ -19,7 +19,8 @@ namespace stepgraph {
 c10::cuda::CUDAStream compile_stream(c10::DeviceIndex gpu);
 
 /// Torch gives each stream that calls cuBLAS a workspace, and keeps it for good. This frees it.
-void drop_cublas_workspaces(cudaStream_t stream);
+/// The memory goes back when the result does.
+std::vector<std::shared_ptr<void>> drop_cublas_workspaces(cudaStream_t stream);
 
 /// A private pool of torch's allocator. What is freed there is handed to nobody outside.
 class GraphPool {

@@ -12,7 +12,7 @@
 namespace stepgraph {
 
 /// How many elements are worked on at once, which bounds the temporaries.
-inline constexpr int64_t chunk_size = int64_t{1} << 22;
+inline constexpr int64_t chunk_size = int64_t{1} << 19;
 
 /// The largest gap between neighbours, as a share of them.
 double epsilon_of(at::ScalarType type);

@@ -26,11 +26,10 @@ constexpr int64_t least_with_a_direction = 32;  // elements
 constexpr double negligible = 1e-3;             // an output that is smaller counts as this large
 constexpr size_t most_nudged_bytes = size_t{1} << 30;
 
-// The temporaries without any reuse bound what eager and the plan need.
+// Two copies of the state would add half to eager's peak, so only small ones stay on the GPU.
 c10::Device place_for_copies(const Program& recorded, c10::Device device) {
-  const int64_t need =
-      bytes_of(recorded, Buffer::Role::temporary) + 3 * bytes_of(recorded, Buffer::Role::outside);
-  return device.is_cuda() && need > spare_bytes(device) * 3 / 4 ? c10::Device(at::kCPU) : device;
+  constexpr int64_t small = int64_t{8} << 20;
+  return bytes_of(recorded, Buffer::Role::outside) > small ? c10::Device(at::kCPU) : device;
 }
 
 // Hands the call nudged copies of those arguments that it only reads and that `lasts` names.

@@ -295,6 +295,7 @@ class Compilation {
     if (room && !options.room)
       options.room = *room - (on_gpu() ? std::min(usual_workspaces, *room / 2) : 0);
     if (on_gpu() && !options.target.time) options.target = gpu_target(context_.device);
+    if (on_gpu()) options.target.resident_threads = resident_threads();
     if (std::ranges::any_of(recorded.nodes,
                             [](const Node& node) { return node.math.deterministic; })) {
       options.target.time = nullptr;

@@ -14,6 +14,8 @@
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
+#include "stepgraph/torch_compat/allocator_hook.h"
+#include "stepgraph/torch_compat/capture.h"
 
 namespace stepgraph {
 namespace {
@@ -91,6 +93,21 @@ class Undo {
 
 int64_t total_of(const std::vector<int64_t>& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+}
+
+// An optimizer's state is made in the gaps that the first step's activations have left, and keeps
+// the rest of those from going back to the GPU. So an arena takes them before any new memory.
+std::vector<int64_t> blocks_for(int64_t bytes, c10::Device device) {
+  constexpr int64_t least_gap = int64_t{16} << 20;
+  std::vector<int64_t> blocks =
+      device.is_cuda() ? free_blocks(device.index()) : std::vector<int64_t>();
+  std::erase_if(blocks, [&](int64_t gap) {
+    if (gap < least_gap || gap > bytes) return true;
+    bytes -= gap;
+    return false;
+  });
+  if (bytes > 0) blocks.push_back(bytes);
+  return blocks;
 }
 
 // The gradients that an update reads are no state.
@@ -287,22 +304,40 @@ void SegmentCache::release_all() {
   }
 }
 
-// An arena that has grown by a piece is given up for one block that is as large as any graph needs.
-void SegmentCache::share_memory(SegmentGraph& newest, const Segments& before) {
-  const Segments after = memory_.arena.segments();
-  const bool was_empty = before[value_region].empty() && before[workspace_region].empty();
-  if (after == before) return;
-  const Segments alone = was_empty ? after : newest.needs();
-  MemoryPlan blocks;
-  for (const Region region : {value_region, workspace_region}) {
-    most_needed_[region] = std::max(most_needed_[region], total_of(alone[region]));
-    if (most_needed_[region] > 0) blocks.segments[region] = {most_needed_[region]};
-  }
-  if (blocks.segments == after) return;
+// The comparison runs eager's calls, which need about as much as the arena has. Giving that up
+// costs each graph a capture.
+bool SegmentCache::stands_in_eagers_way() const {
+  constexpr int64_t small = int64_t{32} << 20;
+  constexpr size_t few = 4;
+  const int64_t bytes = most_needed_[value_region];
+  return device().is_cuda() && bytes > small &&
+         (compiled_.size() <= few || spare_bytes(device()) < 3 * bytes);
+}
+
+void SegmentCache::give_up_arena() {
   release_all();
   memory_.arena = Arena(device());
   if (device().is_cuda()) c10::cuda::CUDACachingAllocator::emptyCache();
-  memory_.arena.grow(blocks);
+}
+
+// An arena that has grown by a piece is given up for one that is as large as any graph needs.
+void SegmentCache::share_memory(SegmentGraph& newest, const Segments& before) {
+  const Segments after = memory_.arena.segments();
+  const bool was_empty = before[value_region].empty() && before[workspace_region].empty();
+  if (after == before && !was_empty) return;
+  const Segments alone = was_empty ? after : newest.needs();
+  for (const Region region : {value_region, workspace_region})
+    most_needed_[region] = std::max(most_needed_[region], total_of(alone[region]));
+  const auto blocks = [&] {
+    MemoryPlan plan;
+    plan.segments[value_region] = blocks_for(most_needed_[value_region], device());
+    if (const int64_t bytes = most_needed_[workspace_region]; bytes > 0)
+      plan.segments[workspace_region] = {bytes};
+    return plan;
+  };
+  if (blocks().segments == after) return;
+  give_up_arena();
+  memory_.arena.grow(blocks());
 }
 
 void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, const Hints& hints) {
@@ -332,10 +367,17 @@ void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, co
     const int64_t spare = std::clamp<int64_t>(bytes, int64_t{1} << 16, int64_t{4} << 20);
     memory_.inputs = at::empty({bytes + spare}, at::dtype(at::kByte).device(device()));
   }
+  if (options.check && stands_in_eagers_way()) give_up_arena();
+  // The first eager calls have left 32 MiB for each thread. No graph of the user's can have those
+  // of the default stream, and another thread's call has long been launched when they go.
+  std::vector<std::shared_ptr<void>> workspaces;
+  if (device().is_cuda() && segment.is_optimised)
+    workspaces = drop_cublas_workspaces(c10::cuda::getDefaultCUDAStream());
   const Segments before = memory_.arena.segments();
   segment.graph = std::make_unique<SegmentGraph>(segment.trace, arguments, inputs, segment.varies,
                                                  std::move(options), memory_);
   ++captures_;
+  workspaces.clear();
   if (!had_one) compiled_.push_back(segment.shared_from_this());
   share_memory(*segment.graph, before);
 }
@@ -412,6 +454,7 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
       static_cast<void>(cudaGetLastError());
       blame_a_call(segment);
     }
+    if (compiled_.empty()) give_up_arena();
     return {};
   }
   if (hints.verify_steps > 0) {

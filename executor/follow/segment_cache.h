@@ -97,6 +97,8 @@ class SegmentCache {
   void blame_a_call(Segment& segment);
   void share_memory(SegmentGraph& newest, const Segments& before);
   void release_all();
+  bool stands_in_eagers_way() const;
+  void give_up_arena();
   std::vector<c10::Storage> launch(Segment& segment, const TraceArguments& arguments);
   void evict();
 

@@ -1,4 +1,5 @@
-// cuDNN's 16-bit kernels take channels last, and otherwise transpose each operand in each call.
+// cuDNN's tensor-core kernels take channels last, and otherwise transpose each operand in each
+// call.
 #include <algorithm>
 #include <map>
 
@@ -6,6 +7,7 @@
 #include "stepgraph/graphs/lower/rules.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/operators.h"
+#include "stepgraph/graphs/program/own_calls.h"
 
 namespace stepgraph {
 namespace {
@@ -15,6 +17,12 @@ using fusion::Touch;
 
 bool convolves(const Node& node) {
   return has_trait(node.op, Trait::convolution) || has_trait(node.op, Trait::convolution_backward);
+}
+
+bool uses_tensor_cores(const Node& convolution, const Target& target) {
+  const DType type = own_calls::view_at(convolution, 0).dtype;
+  return loops::is_half(type) ||
+         (type == DType::f32 && convolution.math.tf32_convolution && !target.is_cpu);
 }
 
 bool takes_any_layout(const Node& node, bool loops_follow) {
@@ -68,7 +76,7 @@ void spread_from(const Rewriter& rewriter, int first, bool loops_follow,
   }
 }
 
-// Lays out the temporaries round 16-bit convolutions with their channels last. Without the
+// Lays out the temporaries round 16-bit and TF32 convolutions with their channels last. Without the
 // pass "loops", group norm stays ATen's, and so keeps its layout.
 Program put_channels_last(Program program, const PassOptions& options) {
   if (std::ranges::none_of(program.nodes, convolves)) return program;
@@ -76,7 +84,8 @@ Program put_channels_last(Program program, const PassOptions& options) {
   const bool loops_follow = std::ranges::count(options.disabled, "loops") == 0;
   std::map<int, View> layouts;
   for (int entry = 0; entry < rewriter.size(); ++entry) {
-    if (convolves(rewriter[entry].node) && size_of(rewriter[entry].touches[0].view.dtype) == 2) {
+    if (convolves(rewriter[entry].node) &&
+        uses_tensor_cores(rewriter[entry].node, options.target)) {
       spread_from(rewriter, entry, loops_follow, layouts);
     }
   }

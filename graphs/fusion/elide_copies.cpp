@@ -18,13 +18,6 @@ std::optional<View> in_target(const View& view, const Copy& copy) {
   return result;
 }
 
-bool is_aligned_matrix(const View& view) {
-  const auto aligned = [&](int64_t elements) { return elements * size_of(view.dtype) % 16 == 0; };
-  return is_matrix(view) && aligned(view.offset) &&
-         std::ranges::all_of(view.strides,
-                             [&](int64_t step) { return step == 1 || aligned(step); });
-}
-
 std::optional<Node> redirected(const Entry& entry, const Copy& copy) {
   bool fits = true;
   if (entry.loop) {

@@ -38,8 +38,9 @@ bool try_merge(Rewriter& rewriter, Position first, Position second,
                const std::set<int>& ancestors) {
   const Entry& earlier = rewriter[*first];
   const int entry = *second;
-  const std::optional<Loop> loop =
-      merged(rewriter, *first, *earlier.loop, entry, *rewriter[entry].loop);
+  std::optional<Loop> loop = merged(rewriter, *first, *earlier.loop, entry, *rewriter[entry].loop);
+  if (const auto both = loop ? std::nullopt : lined_up(*earlier.loop, *rewriter[entry].loop))
+    loop = merged(rewriter, *first, both->first, entry, both->second);
   if (!loop || !is_small_enough(*loop)) return false;
 
   // It takes the second one's place, unless a call between them has to follow the first.

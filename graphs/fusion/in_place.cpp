@@ -8,8 +8,6 @@ namespace {
 
 using namespace fusion;
 
-constexpr int64_t least_bytes = 1 << 20;
-
 // With another reader since its last write, the loop would have to wait for that one.
 bool ends_here(const Rewriter& rewriter, int entry, int buffer) {
   const std::set<int>& users = rewriter.users(buffer);
@@ -17,17 +15,17 @@ bool ends_here(const Rewriter& rewriter, int entry, int buffer) {
          !rewriter.writes(entry, buffer) && rewriter.writes(*std::next(users.rbegin()), buffer);
 }
 
-bool starts_here(const Rewriter& rewriter, int entry, int buffer) {
+bool starts_here(const Rewriter& rewriter, int entry, int buffer, int64_t least_bytes) {
   return rewriter.is_private(buffer) && *rewriter.users(buffer).begin() == entry &&
          rewriter.buffer(buffer).bytes >= least_bytes;
 }
 
 // Returns whether it found a pair.
-bool reuse_an_input(Rewriter& rewriter, int entry) {
+bool reuse_an_input(Rewriter& rewriter, int entry, int64_t least_bytes) {
   const Loop before = *rewriter[entry].loop;
   for (const Instruction& store : before.effects) {
     const int fresh = store.view.buffer;
-    if (store.op != Op::store || !starts_here(rewriter, entry, fresh)) continue;
+    if (store.op != Op::store || !starts_here(rewriter, entry, fresh, least_bytes)) continue;
     for (const Instruction& load : before.values) {
       const int old = load.view.buffer;
       const auto rename = [&](View& view) {
@@ -53,19 +51,23 @@ bool reuse_an_input(Rewriter& rewriter, int entry) {
   return false;
 }
 
-// Lets a loop write its result over a large input that nothing else reads.
-Program write_in_place(Program program) {
-  const auto is_large = [](const Buffer& buffer) { return buffer.bytes >= least_bytes; };
+Program write_large_in_place(Program program) {
+  return write_in_place(std::move(program), 1 << 20);
+}
+
+const RegisterPass in_place_pass("in-place", write_large_in_place);
+
+}  // namespace
+
+Program fusion::write_in_place(Program program, int64_t least_bytes) {
+  const auto is_large = [&](const Buffer& buffer) { return buffer.bytes >= least_bytes; };
   if (std::ranges::none_of(program.buffers, is_large)) return program;
   Rewriter rewriter(std::move(program));
   for (int entry = 0; entry < rewriter.size(); ++entry) {
-    while (rewriter[entry].loop && reuse_an_input(rewriter, entry)) {
+    while (rewriter[entry].loop && reuse_an_input(rewriter, entry, least_bytes)) {
     }
   }
   return std::move(rewriter).finish();
 }
 
-const RegisterPass in_place_pass("in-place", write_in_place);
-
-}  // namespace
 }  // namespace stepgraph

@@ -166,6 +166,32 @@ std::vector<int> Lifetimes::waiting_at(int turn) const {
   return waiting;
 }
 
+Lifetimes Lifetimes::with_checkpoints(int count, int turn) const {
+  const auto last_use = [&](int buffer) {
+    return *--std::ranges::upper_bound(users_[buffer], turn);
+  };
+  std::vector<int> made;                   // before the turn
+  std::vector<int64_t> passing(turn + 2);  // bytes, just before each node
+  for (int buffer = 0; buffer < std::ssize(users_); ++buffer) {
+    if (group_of_[buffer] < 0 || users_[buffer].front() >= turn) continue;
+    made.push_back(buffer);
+    passing[users_[buffer].front() + 1] += program_.buffers[buffer].bytes;
+    passing[last_use(buffer) + 1] -= program_.buffers[buffer].bytes;
+  }
+  std::partial_sum(passing.begin(), passing.end(), passing.begin());
+  Lifetimes result = *this;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto middle = [&](int64_t part) {
+      return passing.begin() + turn * (2 * part + 1) / (2 * count + 2);
+    };
+    const auto cut = std::min_element(middle(i), middle(i + 1)) - passing.begin();
+    for (const int buffer : made) {
+      if (users_[buffer].front() < cut && last_use(buffer) >= cut) result.is_pinned_[buffer] = true;
+    }
+  }
+  return result;
+}
+
 std::optional<Lifetimes::Trial> Lifetimes::with(const std::vector<bool>& dropped, int turn) const {
   return Repeater(*this, dropped, turn).run();
 }

@@ -36,6 +36,10 @@ class Lifetimes {
   /// The temporaries that wait from before this node to after it, and that could be made again.
   std::vector<int> waiting_at(int turn) const;
 
+  /// The same, but what passes any of `count` narrow places before `turn` is kept. That ends the
+  /// chains of values that are made again for each other.
+  Lifetimes with_checkpoints(int count, int turn) const;
+
   /// With those that are `dropped` made again at their first use after `turn`, and with them what
   /// they need that is gone by then. Nothing if a value that this needs has changed meanwhile.
   std::optional<Trial> with(const std::vector<bool>& dropped, int turn) const;
@@ -55,7 +59,7 @@ class Lifetimes {
   std::vector<double> microseconds_;
   std::vector<std::vector<int>> writers_;  // by buffer
   std::vector<std::vector<int>> users_;
-  std::vector<bool> is_pinned_;  // as an output, or in a join
+  std::vector<bool> is_pinned_;  // as an output, in a join, or at a checkpoint
   std::vector<int> group_of_;
   std::vector<Group> groups_;
 };

@@ -8,10 +8,10 @@ namespace {
 // A loop with an element for each row of `other`, as one that repeats along those rows.
 Loop along_rows(Loop loop, const Loop& other) {
   loop.elements = other.elements;
-  loop.change_each_access([&](Instruction& access) {
-    access.view.sizes.push_back(other.columns);
-    access.view.strides.push_back(0);
-    access.view = coalesced(access.view);
+  loop.change_places([&](View view) {
+    view.sizes.push_back(other.columns);
+    view.strides.push_back(0);
+    return view;
   });
   return loop;
 }

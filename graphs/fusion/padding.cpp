@@ -18,9 +18,19 @@ constexpr int64_t large_unit = 64;
 constexpr int64_t large_size = 2048;
 // Below this a copy costs more than it saves.
 constexpr int64_t fewest_multiplications = int64_t{1} << 23;
+constexpr int64_t fewest_in_tf32 = int64_t{1} << 30;  // whose slow kernels are less slow
+constexpr int64_t shortest_in_tf32 = 256;
 
-int64_t padded(int64_t size, bool runs_along_memory) {
-  if (!runs_along_memory || size % unit == 0) return size;
+bool is_worth_padding(const Node& node) {
+  const View& out = view_at(node, Matmul::out);
+  const int64_t depth = view_at(node, Matmul::left).sizes.back();
+  if (size_of(out.dtype) == 2) return out.numel() * depth >= fewest_multiplications;
+  return node.math.tf32_matmul && out.numel() * depth >= fewest_in_tf32 &&
+         std::min({depth, out.sizes.back(), out.sizes.rbegin()[1]}) >= shortest_in_tf32;
+}
+
+int64_t padded(int64_t size, DType type, bool runs_along_memory) {
+  if (!runs_along_memory || size * size_of(type) % 16 == 0) return size;
   const int64_t step = size < large_size ? unit : large_unit;
   return (size + step - 1) / step * step;
 }
@@ -43,15 +53,13 @@ class Padder {
     const View& out = view_at(node, Matmul::out);
     const View& left = view_at(node, Matmul::left);
     const View& right = view_at(node, Matmul::right);
-    if (size_of(out.dtype) != 2 || node.fence ||
-        out.numel() * left.sizes.back() < fewest_multiplications) {
-      return false;
-    }
+    if (node.fence || !is_worth_padding(node)) return false;
     const size_t rows = out.sizes.size() - 2;
     const bool left_by_rows = left.strides.back() == 1;
-    const int64_t m = padded(out.sizes[rows], !left_by_rows);
-    const int64_t n = padded(out.sizes.back(), true);
-    const int64_t k = padded(left.sizes.back(), left_by_rows || right.strides.back() != 1);
+    const int64_t m = padded(out.sizes[rows], out.dtype, !left_by_rows);
+    const int64_t n = padded(out.sizes.back(), out.dtype, true);
+    const int64_t k =
+        padded(left.sizes.back(), out.dtype, left_by_rows || right.strides.back() != 1);
     if (m == out.sizes[rows] && n == out.sizes.back() && k == left.sizes.back()) return false;
 
     origin_ = &node;
@@ -112,7 +120,7 @@ class Padder {
   std::map<int, std::vector<std::pair<View, View>>> copies_;  // by buffer, since its last write
 };
 
-// Multiplies zero-padded copies of 16-bit matrices whose rows would not be aligned.
+// Multiplies zero-padded copies of 16-bit and TF32 matrices whose rows would not be aligned.
 Program pad_matmuls(Program program) {
   Padder(program).run();
   return program;

@@ -1,6 +1,7 @@
 // This removes casts and constants, reaches through views that merging cannot, and lets backward
 // load an activation's input in place of all that forward made of it.
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "stepgraph/graphs/fusion/rewriter.h"
@@ -13,7 +14,7 @@ using namespace fusion;
 
 constexpr size_t most_recomputed_values = 40;
 constexpr size_t most_values_broadcast = 6;
-constexpr size_t most_loads = 4;
+constexpr size_t most_loads = 6;
 constexpr int64_t small_bytes = 64 << 10;  // a launch costs more than loading this much again
 
 std::vector<View> loads_of(const Loop& loop) {
@@ -41,18 +42,23 @@ bool is_cheap(const Loop& loop) {
 std::optional<Loop> seen_through(Loop producer, const View& wanted) {
   const View& stored = producer.effects[0].view;
   if (wanted.dtype != stored.dtype || wanted.extent() > stored.extent()) return std::nullopt;
-  for (Instruction& value : producer.values) {
-    if (value.op != Op::load) continue;
-    const std::optional<View> view = composed(wanted, value.view);
-    if (!view) return std::nullopt;
-    value.view = coalesced(*view);
-  }
+  producer.effects.clear();
+  if (!producer.change_places([&](const View& view) { return composed(wanted, view); }))
+    return std::nullopt;
   return producer;
+}
+
+// Whether it costs more to compute an element many times over than to load it.
+bool is_costly(const Loop& loop) {
+  constexpr std::array slow{Op::exp, Op::log, Op::tanh, Op::erf, Op::sin, Op::cos, Op::pow};
+  return loop.values.size() > most_values_broadcast ||
+         std::ranges::any_of(slow, [&](Op op) { return loop.has(op); });
 }
 
 std::optional<Loop> with_inlined(const Loop& consumer, const Loop& producer) {
   const Instruction& store = producer.effects[0];
-  if (consumer.elements > 4 * producer.elements && producer.values.size() > most_values_broadcast) {
+  if ((consumer.elements > 4 * producer.elements && is_costly(producer)) ||
+      (consumer.elements > producer.elements && producer.has(Op::bernoulli))) {
     return std::nullopt;
   }
   Loop loop{.elements = consumer.elements, .columns = consumer.columns};

@@ -1,6 +1,6 @@
 // Where the temporaries would not fit in the room that they have, values that wait across the peak
 // are given up after their last use before it, and computed again at their first use after it.
-// Those that cost the least time for their bytes go first.
+// Those that cost the least time for their bytes go first, between checkpoints of several spacings.
 #include <algorithm>
 
 #include "stepgraph/graphs/fusion/lifetimes.h"
@@ -38,12 +38,11 @@ std::optional<Node> as_repeat(const Node& node, const Program& program) {
   return repeat;
 }
 
-// `best` starts as the trial with no repeats. Nothing unless it does some good.
-std::optional<Lifetimes::Trial> choose_repeats(const Program& program, const Lifetimes& lifetimes,
-                                               Lifetimes::Trial best, int64_t limit) {
+// `best` starts as the trial with no repeats.
+Lifetimes::Trial drop_cheapest(const Program& program, const Lifetimes& lifetimes,
+                               Lifetimes::Trial best, int turn, int64_t limit) {
   constexpr int64_t least_share = 4096;  // of the peak, that a value has to be
   std::vector<bool> dropped(program.buffers.size());
-  const auto turn = static_cast<int>(std::ranges::max_element(best.live) - best.live.begin());
   const auto also = [&](int buffer) {
     std::vector<bool> more = dropped;
     more[buffer] = true;
@@ -65,6 +64,26 @@ std::optional<Lifetimes::Trial> choose_repeats(const Program& program, const Lif
       continue;
     dropped[buffer] = true;
     best = std::move(*trial);
+  }
+  return best;
+}
+
+// The quickest that fits, or else the one that comes closest. Nothing unless it does some good.
+std::optional<Lifetimes::Trial> choose_repeats(const Program& program, const Lifetimes& lifetimes,
+                                               const Lifetimes::Trial& unchanged, int64_t limit) {
+  constexpr int fewest_calls_between = 4;
+  constexpr int most_checkpoints = 128;
+  const auto turn =
+      static_cast<int>(std::ranges::max_element(unchanged.live) - unchanged.live.begin());
+  const auto rank = [&](const Lifetimes::Trial& trial) {
+    return std::pair(std::max(trial.peak(), limit), trial.repeated_microseconds);
+  };
+  Lifetimes::Trial best = drop_cheapest(program, lifetimes, unchanged, turn, limit);
+  for (int count = 4; count <= std::min(most_checkpoints, turn / fewest_calls_between);
+       count *= 2) {
+    Lifetimes::Trial trial =
+        drop_cheapest(program, lifetimes.with_checkpoints(count, turn), unchanged, turn, limit);
+    if (rank(trial) < rank(best)) best = std::move(trial);
   }
   if (best.calls.size() == program.nodes.size()) return std::nullopt;
   return best;
@@ -96,17 +115,23 @@ Program rematerialize(Program program, const PassOptions& options) {
       bytes_of(program, Buffer::Role::temporary) <= *options.room)
     return program;
   int64_t limit = *options.room;
+  if (bytes_on_one_stream(program) <= limit) return program;
+  // A value that is overwritten is harder to make again, but a few, as the logits are, decide the
+  // peak.
+  if (std::ranges::count(options.disabled, "in-place") == 0)
+    program = write_in_place(std::move(program), std::max(limit / 8, int64_t{1} << 20));
   for (int round = 0; round < most_rounds; ++round) {
     const int64_t placed = bytes_on_one_stream(program);
     if (placed <= *options.room) break;
     const auto repeats =
         mapped(program.nodes, [&](const Node& node) { return as_repeat(node, program); });
     const Lifetimes lifetimes(program, repeats);
-    Lifetimes::Trial unchanged = *lifetimes.with(std::vector<bool>(program.buffers.size()), 0);
+    const Lifetimes::Trial unchanged =
+        *lifetimes.with(std::vector<bool>(program.buffers.size()), 0);
     const int64_t peak = unchanged.peak();
     if (peak <= limit) limit = peak - (placed - *options.room);
     const std::optional<Lifetimes::Trial> trial =
-        choose_repeats(program, lifetimes, std::move(unchanged), limit);
+        choose_repeats(program, lifetimes, unchanged, limit);
     if (!trial) break;
     program = with_repeats(std::move(program), *trial, repeats);
   }

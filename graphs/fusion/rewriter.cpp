@@ -113,6 +113,18 @@ int Rewriter::last_conflict(const Touch& touch, int before) const {
   return nearest.empty() ? -1 : nearest.front();
 }
 
+View Rewriter::add_temporary(DType dtype, const std::vector<int64_t>& sizes) {
+  users_.emplace_back();
+  private_.push_back(true);
+  return program_.add_temporary(dtype, sizes);
+}
+
+int Rewriter::add(Node node) {
+  entries_.emplace_back();
+  replace(size() - 1, std::move(node));
+  return size() - 1;
+}
+
 void Rewriter::replace(int entry, Node node) {
   remove(entry);
   Entry& made = entries_[entry];

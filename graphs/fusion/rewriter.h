@@ -71,6 +71,9 @@ class Rewriter {
   /// The last entry before `before` that conflicts with a touch, or -1.
   int last_conflict(const Touch& touch, int before) const;
 
+  View add_temporary(DType dtype, const std::vector<int64_t>& sizes);
+  /// Returns the new last entry. The order that `finish` gets has to put it in its place.
+  int add(Node node);
   void replace(int entry, Node node);
   /// The entry keeps its origin, and stands for `other` too if there is one.
   void replace(int entry, const Loop& loop, const Node* other = nullptr);
@@ -104,5 +107,11 @@ std::optional<Copy> as_copy(const Entry& entry);
 /// stores that no other entry reads.
 std::optional<Loop> merged(const Rewriter& rewriter, int first, const Loop& earlier, int second,
                            const Loop& later);
+
+/// The two with their elements counted so that `later` loads a view just as `earlier` stores it.
+std::optional<std::pair<Loop, Loop>> lined_up(const Loop& earlier, const Loop& later);
+
+/// Lets a loop write a result of at least this size over an input that nothing else reads.
+Program write_in_place(Program program, int64_t least_bytes);
 
 }  // namespace stepgraph::fusion

@@ -184,6 +184,17 @@ class Writer {
     return fmt::format("load_{}<{}, width>({})", kind, cuda_type(access.type), arguments);
   }
 
+  std::string draw_call(const Instruction& draw, int width) const {
+    const auto argument = [&](int place) -> auto& { return loop_.values[draw.arguments[place]]; };
+    const auto constant = [&](int place) { return static_cast<int64_t>(argument(place).number); };
+    const RowsAndColumns places = *split_at(draw.view, tiling_.columns);
+    return fmt::format(
+        "bernoulli<{}, {}, {}ULL, {}, {}>(*p{}, *p{}, [&](int j) {{ return {} + {} + {}; }})",
+        width, width >= 4 && constant(4) >= 4 && reach_of(places, width) == Reach::vector,
+        constant(2), constant(3), constant(4), operand(argument(0)), operand(argument(1)),
+        draw.view.offset, offset_of(places.rows, "row"), offset_of(places.columns, "column + j"));
+  }
+
   std::string load_if(std::string_view wanted, const Instruction& access,
                       std::string_view column) const {
     return fmt::format("{} ? static_cast<{}>(*{}) : 0", wanted, kept_type(access),
@@ -205,6 +216,16 @@ class Writer {
 
   // All loads come before any use, so that they are in flight together.
   void load_vectors(const Marks& needed, bool every_row) {
+    start_loads(needed, every_row);
+    for (const Instruction& value : loop_.values) {
+      if (value.op != Op::bernoulli || every_row || !needed[number_of(value)]) continue;
+      line("Pack<bool, width> x{}[slots] = {{}};", number_of(value));
+      open_slots();
+      line("x{}[k] = {};\n}}", number_of(value), draw_call(value, tiling_.width));
+    }
+  }
+
+  void start_loads(const Marks& needed, bool every_row) {
     Instructions loads;
     for (const Instruction& value : loop_.values) {
       const int number = number_of(value);
@@ -231,7 +252,8 @@ class Writer {
   std::string element(const Instruction& value) const {
     if (value.op == Op::column) return "column + j";
     if (value.op == Op::gather) return fmt::format("element(x{}, j)", number_of(value));
-    if (is_matmul(value.op)) return fmt::format("x{}[k][j]", number_of(value));
+    if (is_matmul(value.op) || value.op == Op::bernoulli)
+      return fmt::format("x{}[k][j]", number_of(value));
     if (value.op != Op::load) return arithmetic(value);
     return fmt::format("element(x{}[{}], {})", number_of(value),
                        in_every_row(value) && tiling_.slots_go_down ? "0" : "k",
@@ -335,6 +357,8 @@ class Writer {
       if (!needed[number_of(source)]) continue;
       if (source.op == Op::gather) {
         define(source, load_if(in_table(source), source, "column"));
+      } else if (source.op == Op::bernoulli) {
+        define(source, draw_call(source, 1) + "[0]");
       } else if (is_matmul(source.op)) {
         define(source, "multiplier.template totals<1>(group, column)[0]");
       } else {
@@ -402,12 +426,13 @@ class Writer {
     for (const Instruction& effect : loop_.effects) {
       if (effect.op != Op::column_sum) continue;
       const int block_columns = summed_slots() * tiling_.lanes * tiling_.width;
-      const std::string place = fmt::format("p{0} + band * {1} + tile * {2}, {1}LL - tile * {2}",
-                                            operand(effect), tiling_.columns, block_columns);
+      const std::string place =
+          fmt::format("p{0} + band * {1} + tile * {2}, {3}LL - tile * {2}", operand(effect),
+                      effect.view.strides[0], block_columns, tiling_.columns);
       line("write_column_sums<lanes, groups>(sums{}, {});", operand(effect), place);
       if (effect.view.sizes[0] == tiling_.bands) continue;
       line("clear_spare_sums<{}>({}, {}, ({} - band) / {});", block_columns, place,
-           tiling_.bands * tiling_.columns, effect.view.sizes[0] - 1, tiling_.bands);
+           tiling_.bands * effect.view.strides[0], effect.view.sizes[0] - 1, tiling_.bands);
     }
   }
 

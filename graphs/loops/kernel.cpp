@@ -91,9 +91,9 @@ bool wants_two_blocks_each(const std::vector<Loop>& loops, int threads) {
 // since equal layers share a kernel.
 std::string name_of_kernel(const std::vector<Loop>& loops) {
   constexpr std::array telling{
-      Op::matmul, Op::tf32_matmul, Op::gather,  Op::row_max,    Op::row_sum,    Op::pick,
-      Op::exp,    Op::log,         Op::tanh,    Op::erf,        Op::logistic,   Op::sin,
-      Op::sqrt,   Op::rsqrt,       Op::maximum, Op::column_sum, Op::scatter_add};
+      Op::matmul, Op::tf32_matmul, Op::gather, Op::bernoulli, Op::row_max,    Op::row_sum,
+      Op::pick,   Op::exp,         Op::log,    Op::tanh,      Op::erf,        Op::logistic,
+      Op::sin,    Op::sqrt,        Op::rsqrt,  Op::maximum,   Op::column_sum, Op::scatter_add};
   std::string name = is_chain(loops) ? "chain" : loops.size() > 1 ? "loops" : "loop";
   for (const Op op : telling) {
     if (std::ranges::any_of(loops, [op](const Loop& loop) { return loop.has(op); }))
@@ -131,6 +131,8 @@ LoopKernel generate(const std::vector<Loop>& loops) {
 
   std::string text = fmt::format("#include \"{}.cuh\"\nusing namespace stepgraph::device;\n",
                                  tile_threads > 0 ? "chains" : "loops");
+  if (std::ranges::any_of(loops, [](const Loop& loop) { return loop.has(Op::bernoulli); }))
+    text += "#include \"philox.cuh\"\n";
   for (size_t i = 0; i < bodies.size(); ++i) {
     text += fmt::format(
         "__device__ __forceinline__ void loop{}(void* const* operands, unsigned block, {}) "

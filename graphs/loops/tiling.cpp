@@ -25,6 +25,9 @@ int64_t natural_columns(const Loop& loop) {
   int64_t columns = loop.elements;
   loop.for_each_access(
       [&](const Instruction& access) { columns = std::gcd(columns, access.view.sizes.back()); });
+  for (const Instruction& value : loop.values) {
+    if (value.op == Op::bernoulli) columns = std::gcd(columns, value.view.sizes.back());
+  }
   return columns;
 }
 

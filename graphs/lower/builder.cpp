@@ -131,6 +131,19 @@ Value Builder::gather(const View& table, Value row) {
   return add({.op = Op::gather, .type = table.dtype, .arguments = {row.number}, .view = table});
 }
 
+Value Builder::bernoulli(const View& state, int64_t limit, int64_t threads, int64_t run) {
+  const auto word = [&](int64_t place) {
+    return load_in_order(*expanded(narrowed(state, 0, place, 1), {loop_.elements})).number;
+  };
+  const auto fixed = [&](int64_t number) {
+    return constant(static_cast<double>(number), DType::i64).number;
+  };
+  return add({.op = Op::bernoulli,
+              .type = DType::boolean,
+              .arguments = {word(0), word(1), fixed(limit), fixed(threads), fixed(run)},
+              .view = contiguous_view(0, DType::f32, {loop_.elements})});
+}
+
 Value Builder::matmul(const View& left, const View& right, bool tf32) {
   const auto factor = [&](const View& matrix) {
     return add({.op = Op::factor, .type = matrix.dtype, .view = matrix}).number;

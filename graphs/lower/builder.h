@@ -80,6 +80,9 @@ class Builder {
   /// `view` has the loop's elements in the loop's order, in any shape.
   Value load_in_order(const View& view);
   Value gather(const View& table, Value row);
+  /// As Op::bernoulli says, for a tensor that is dense in the loop's order. `state` has the seed
+  /// and the counter.
+  Value bernoulli(const View& state, int64_t limit, int64_t threads, int64_t run);
   /// The loop's rows and columns are the matmul's.
   Value matmul(const View& left, const View& right, bool tf32);
 

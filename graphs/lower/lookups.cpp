@@ -13,18 +13,37 @@ void embedding(Site& site) {
   builder.store(site.result(), builder.gather(site.tensor(0), row));
 }
 
-// Atomic additions need no sort. In 16 bits they would round at each, where ATen rounds once.
+// Has `add` add rows to a table with atomics, which need no sort. In 16 bits those would round at
+// each, so they go to a float32 copy, if that is not much more work than the rows are. Without a
+// `start` the table begins as zeros.
+void add_rows(Site& site, const View* start, const View& rows,
+              const std::function<void(const View&)>& add) {
+  constexpr int64_t most_copied_for_each = 4;
+  const View& table = site.result();
+  const bool is_narrow = loops::is_half(table.dtype);
+  need(!site.node().math.deterministic && loops::is_floating(table.dtype) &&
+       distinct_elements(table) == table.numel() &&
+       (!is_narrow || table.numel() <= most_copied_for_each * rows.numel()));
+  const View sums = is_narrow ? site.temporary(DType::f32, table.sizes) : table;
+  if (start == nullptr) {
+    fill(site, sums, 0);
+  } else if (is_narrow || !start->written) {
+    copy(site, sums, *start);
+  }
+  add(sums);
+  if (is_narrow) copy(site, table, sums);
+}
+
 void embedding_backward(Site& site) {
   const View& gradient = site.tensor(0);
-  const View& table = site.result();
   const View rows = unsqueezed(site.tensor(1), site.tensor(1).sizes.size());
-  need(!site.node().math.deterministic && !site.flag(4) &&
-       table.dtype == loops::widened(table.dtype) && gradient.sizes.size() == rows.sizes.size());
-  fill(site, table, 0);
-  Builder& builder = site.add_loop(gradient, only(gradient, -1));
-  const Value row = builder.load(rows);
-  builder.scatter_add(table, row, builder.load(gradient),
-                      apply(Op::ne, {row, row.like(site.number(3))}));
+  need(!site.flag(4) && gradient.sizes.size() == rows.sizes.size());
+  add_rows(site, nullptr, gradient, [&](const View& table) {
+    Builder& builder = site.add_loop(gradient, only(gradient, -1));
+    const Value row = builder.load(rows);
+    builder.scatter_add(table, row, builder.load(gradient),
+                        apply(Op::ne, {row, row.like(site.number(3))}));
+  });
 }
 
 // Whole rows of a table, which lie along one of its dimensions, and the tensor that has a row for
@@ -75,15 +94,6 @@ class RowLookup {
   Value row_;
 };
 
-// What the rows are then added to, with atomics. In 16 bits those would round at each.
-const View& sums_of(Site& site) {
-  const View& sums = site.result();
-  need(!site.node().math.deterministic && loops::is_floating(sums.dtype) &&
-       sums.dtype == loops::widened(sums.dtype) && distinct_elements(sums) == sums.numel());
-  if (!site.tensor(0).written) copy(site, sums, site.tensor(0));
-  return sums;
-}
-
 size_t named_dimension(const Site& site) {
   return dimension(site.integer(1), site.tensor(0).sizes.size());
 }
@@ -96,9 +106,10 @@ void index_select(Site& site) {
 
 void index_add(Site& site) {
   need(site.tensor(2).sizes.size() == 1);
-  const View& sums = sums_of(site);
-  RowLookup(site, sums, named_dimension(site), site.tensor(2), site.tensor(3))
-      .add(site.tensor(3), site.number(4));
+  add_rows(site, &site.tensor(0), site.tensor(3), [&](const View& sums) {
+    RowLookup(site, sums, named_dimension(site), site.tensor(2), site.tensor(3))
+        .add(site.tensor(3), site.number(4));
+  });
 }
 
 // The one index of `tensor[:, index]`, and its dimension.
@@ -126,8 +137,9 @@ void index_put(Site& site) {
   sizes.insert(place, index.sizes.begin(), index.sizes.end());
   const std::optional<View> rows = expanded(site.tensor(2), sizes);
   need(site.flag(3) && rows && rows->dtype == site.result().dtype);
-  const View& sums = sums_of(site);
-  RowLookup(site, sums, along, index, *rows).wrapping().add(*rows);
+  add_rows(site, &site.tensor(0), *rows, [&, index = index, along = along](const View& sums) {
+    RowLookup(site, sums, along, index, *rows).wrapping().add(*rows);
+  });
 }
 
 // The index of a gather or a scatter, if it is a vector that has been expanded over whole rows.
@@ -173,9 +185,9 @@ Rule scatter(bool adds) {
   return [=](Site& site) {
     if (const std::optional<View> index = adds ? repeated_index(site) : std::nullopt) {
       need(site.tensor(3).sizes == site.tensor(2).sizes);
-      const View& sums = sums_of(site);
-      return RowLookup(site, sums, named_dimension(site), *index, site.tensor(3))
-          .add(site.tensor(3));
+      return add_rows(site, &site.tensor(0), site.tensor(3), [&](const View& sums) {
+        RowLookup(site, sums, named_dimension(site), *index, site.tensor(3)).add(site.tensor(3));
+      });
     }
     need(loops::is_floating(site.result().dtype));
     Builder& builder = site.add_loop(site.result(), indexed_rows(site));

@@ -35,19 +35,6 @@ std::optional<std::vector<int>> followers(const Rewriter& rewriter, const std::v
   return found;
 }
 
-void put_in(Rewriter& rewriter, std::vector<int>& order, const Candidate& winner) {
-  const auto is_own = [&](int entry) { return holds(winner.entries, entry); };
-  const auto first = std::ranges::find_if(order, is_own);
-  const auto end = std::find_if(order.rbegin(), order.rend(), is_own).base();
-  const std::optional<std::vector<int>> later = followers(rewriter, {first, end}, winner.entries);
-  if (!later) return;
-  const auto rest = std::stable_partition(
-      first, end, [&](int entry) { return !is_own(entry) && !holds(*later, entry); });
-  std::stable_partition(rest, end, is_own);
-  for (const int entry : winner.entries) rewriter.remove(entry);
-  rewriter.replace(winner.entries[0], winner.call);
-}
-
 // `time` goes through the times of the choice's entries, if it is optional, and then its
 // candidates'.
 const Candidate* fastest(const Choice& choice, std::vector<double>::const_iterator& time) {
@@ -77,6 +64,20 @@ Candidate make_candidate(const Rewriter& rewriter, std::vector<int> entries,
     call.math.tf32_matmul |= rewriter[entry].node.math.tf32_matmul;
   }
   return {std::move(entries), std::move(call)};
+}
+
+bool put_in(Rewriter& rewriter, std::vector<int>& order, const Candidate& winner) {
+  const auto is_own = [&](int entry) { return holds(winner.entries, entry); };
+  const auto first = std::ranges::find_if(order, is_own);
+  const auto end = std::find_if(order.rbegin(), order.rend(), is_own).base();
+  const std::optional<std::vector<int>> later = followers(rewriter, {first, end}, winner.entries);
+  if (!later) return false;
+  const auto rest = std::stable_partition(
+      first, end, [&](int entry) { return !is_own(entry) && !holds(*later, entry); });
+  std::stable_partition(rest, end, is_own);
+  for (const int entry : winner.entries) rewriter.remove(entry);
+  rewriter.replace(winner.entries[0], winner.call);
+  return true;
 }
 
 Program settle(Rewriter rewriter, const std::vector<Choice>& choices, const Target& target) {

@@ -55,6 +55,10 @@ struct Choice {
 Candidate make_candidate(const Rewriter& rewriter, std::vector<int> entries,
                          const std::vector<Loop>& loops);
 
+/// Moves the calls that have to follow it behind it in `order`. Returns false, and changes nothing,
+/// if some other call has to run between its entries.
+bool put_in(Rewriter& rewriter, std::vector<int>& order, const Candidate& winner);
+
 /// A winner stays out if some other call has to run between its entries.
 Program settle(Rewriter rewriter, const std::vector<Choice>& choices, const Target& target);
 

@@ -1,9 +1,11 @@
 // A value is a matrix that broadcasts to rows × columns.
 #include <ATen/ATen.h>
+#include <ATen/core/PhiloxRNGEngine.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/graphs/tensors/bridge.h"
+#include "stepgraph/support/numbers.h"
 
 namespace stepgraph::loops {
 namespace {
@@ -68,6 +70,26 @@ class Interpreter {
     return {operands_[view.buffer].as_strided(rows.sizes, rows.strides), shape};
   }
 
+  at::Tensor draw(const Instruction& value) const {
+    const auto number = [&](size_t place) { return argument(value, place).item<int64_t>(); };
+    const int64_t seed = number(0);
+    const int64_t counter = number(1);
+    const int64_t limit = number(2);
+    const int64_t threads = number(3);
+    const int64_t run = number(4);
+    const View& view = value.view;
+    const at::Tensor places = at::arange(view.extent() / size_of(view.dtype), at::kLong)
+                                  .as_strided(view.sizes, view.strides, view.offset)
+                                  .contiguous();
+    for (int64_t& place : std::span(places.data_ptr<int64_t>(), places.numel())) {
+      const int64_t turn = place / run;
+      at::Philox4_32 bits(seed, turn % threads, counter + turn / threads * ceil_div(run, 4));
+      for (int64_t earlier = 0; earlier < place % run; ++earlier) bits();
+      place = bits();
+    }
+    return places.lt(limit).view({rows_, columns_});
+  }
+
   at::Tensor compute(const Instruction& value) const {
     const at::ScalarType wide = to_scalar_type(widened(value.type));
     switch (value.op) {
@@ -81,6 +103,8 @@ class Interpreter {
       }
       case Op::gather:
         return operands_[value.view.buffer].gather(0, whole(value, 0)).to(wide);
+      case Op::bernoulli:
+        return draw(value);
       case Op::factor:
         return operands_[value.view.buffer].to(wide);
       case Op::matmul:

@@ -45,7 +45,8 @@ double operations(const Node& node, const std::vector<const View*>& views) {
 }  // namespace
 
 Cost cost_of(const Node& node) {
-  const bool only_writes = node.op == loops::loops_op || node.op == own_calls::Matmul::op;
+  const bool only_writes = node.op == loops::loops_op || node.op == own_calls::Matmul::op ||
+                           node.op == own_calls::Depthwise::op;
   std::vector<const View*> views;
   Cost cost;
   const auto count = [&](const View& view) {

@@ -12,10 +12,10 @@ constexpr int64_t mebibyte = int64_t{1} << 20;
 constexpr int64_t large_scratch = mebibyte;
 
 // What running on several streams may cost beyond one stream's need. The workspace margin lets
-// three cuBLAS calls run side by side on Hopper, where each takes 32 MiB.
-constexpr int64_t value_margin = 32 * mebibyte;
-constexpr int64_t value_margin_divisor = 10;
-constexpr int64_t workspace_margin = 68 * mebibyte;
+// two cuBLAS calls run side by side on Hopper, where each takes 32 MiB.
+constexpr int64_t value_margin = 8 * mebibyte;
+constexpr int64_t value_margin_divisor = 50;
+constexpr int64_t workspace_margin = 34 * mebibyte;
 
 using Budgets = std::array<int64_t, 2>;
 

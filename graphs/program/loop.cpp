@@ -150,7 +150,7 @@ std::vector<bool> Loop::per_row() const {
   for (const Instruction& value : values) {
     if (value.op == Op::load) {
       same.push_back(repeats_along_rows(value.view, *this));
-    } else if (value.op == Op::column || has_view(value.op)) {
+    } else if (value.op == Op::column || value.op == Op::bernoulli || has_view(value.op)) {
       same.push_back(false);
     } else {
       same.push_back(is_row_reduction(value.op) ||
@@ -168,6 +168,18 @@ void Loop::change_each_access(const std::function<void(Instruction&)>& change) {
   visit_accesses(*this, change);
 }
 
+bool Loop::change_places(const std::function<std::optional<View>(const View&)>& change) {
+  for (auto* list : {&values, &effects}) {
+    for (Instruction& instruction : *list) {
+      if (!has_places(instruction.op)) continue;
+      const std::optional<View> view = change(instruction.view);
+      if (!view) return false;
+      instruction.view = coalesced(*view);
+    }
+  }
+  return true;
+}
+
 bool repeats_along_rows(const View& view, const Loop& loop) {
   return loop.columns == 1 || (view.strides.back() == 0 && view.sizes.back() % loop.columns == 0);
 }
@@ -179,6 +191,8 @@ bool is_sound(const Loop& loop) {
     sound = sound && is_supported(access.view.dtype) && access.view.numel() > 0 &&
             (!is_element_access(access.op) || split_at(access.view, loop.columns));
   });
+  for (const Instruction& value : loop.values)
+    sound = sound && (value.op != Op::bernoulli || split_at(value.view, loop.columns));
   sound = sound && has_one_index_each_row(loop);
   for (const Instruction& effect : loop.effects) {
     if (!sound || !has_view(effect.op)) continue;

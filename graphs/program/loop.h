@@ -75,6 +75,9 @@ struct Loop {
   /// Visits the instructions that read or write memory: the values, then the effects.
   void for_each_access(const std::function<void(const Instruction&)>& visit) const;
   void change_each_access(const std::function<void(Instruction&)>& change);
+  /// Counts the elements anew: `change` gives each view that goes by element, or else nothing.
+  /// Returns whether it gave them all.
+  bool change_places(const std::function<std::optional<View>(const View&)>& change);
 };
 
 /// The most columns that a loop may have if it sums over both rows and columns, since a block then

@@ -12,6 +12,7 @@ constexpr auto table = std::to_array<OpInfo>({
     {Op::column, "column"},
     {Op::load, "load"},
     {Op::gather, "gather"},
+    {Op::bernoulli, "bernoulli"},
     {Op::factor, "factor"},
     {Op::matmul, "matmul"},
     {Op::tf32_matmul, "tf32_matmul"},

@@ -13,7 +13,11 @@ enum class Op : uint8_t {
   constant,
   column,  ///< the element's place in its row
   load,
-  gather,       ///< (index): the element in this column of that row of a table
+  gather,  ///< (index): the element in this column of that row of a table
+  /// (seed, counter, limit, threads, run): whether the element's 32 random bits are below the
+  /// limit. Its view gives no memory, but each element's place in the tensor that ATen would fill,
+  /// whose `threads` take `run` elements at a time. The last three are constants.
+  bernoulli,
   factor,       ///< a matrix, or a batch of them, which only a matmul takes
   matmul,       ///< (factor, factor): this element of their product
   tf32_matmul,  ///< the same, of float32 that is rounded to TF32
@@ -85,6 +89,11 @@ constexpr bool is_matmul(Op op) {
 constexpr bool is_element_access(Op op) {
   return op == Op::load || op == Op::store;
 }
+/// Its view has to follow when the loop's elements are counted in another way.
+constexpr bool has_places(Op op) {
+  return is_element_access(op) || op == Op::bernoulli;
+}
+/// It reaches memory.
 constexpr bool has_view(Op op) {
   return is_element_access(op) || op == Op::gather || op == Op::factor || op == Op::column_sum ||
          op == Op::scatter_add;

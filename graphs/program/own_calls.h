@@ -58,6 +58,15 @@ struct Matmul {
   enum : uint8_t { out, left, right, bias, relu };
 };
 
+/// A depthwise convolution or one of its gradients, with the channels last in memory.
+struct Depthwise {
+  static constexpr std::string_view op = "stepgraph::depthwise_";
+  /// The one that is written is computed from the others. The bias may be none.
+  enum : uint8_t { input, weight, output, bias, stride, padding, wanted };
+};
+
+/// (rows, device): row N has the GPU generator's seed, and Philox's counter at the offset 4 N.
+inline constexpr std::string_view philox_counters_op = "stepgraph::philox_counters";
 inline constexpr std::string_view sum_squares_op = "stepgraph::sum_squares";
 inline constexpr std::string_view as_is_op = "stepgraph::as_is";
 inline constexpr std::string_view advance_op = "stepgraph::advance_";

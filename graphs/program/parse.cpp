@@ -128,11 +128,7 @@ class Parser {
     return id;
   }
 
-  View view() {
-    View view{.buffer = buffer()};
-    view.written = take("!");
-    expect(":");
-    view.dtype = dtype();
+  void geometry(View& view) {
     expect("[");
     view.sizes = numbers_until("]");
     double elements = 1;
@@ -146,6 +142,14 @@ class Parser {
       reach += magnitude(view.sizes[i]) * magnitude(view.strides[i]);
     }
     if (reach > element_limit) fail("smaller strides or a smaller offset before this");
+  }
+
+  View view() {
+    View view{.buffer = buffer()};
+    view.written = take("!");
+    expect(":");
+    view.dtype = dtype();
+    geometry(view);
     int64_t& bytes = program_.buffers[view.buffer].bytes;
     if (!declared_.contains(view.buffer)) bytes = std::max(bytes, view.extent());
     return view;
@@ -201,6 +205,7 @@ class Parser {
         return value;
       });
     }
+    if (op == loops::Op::bernoulli) geometry(made.view);
     return made;
   }
 

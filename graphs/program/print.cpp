@@ -16,11 +16,21 @@ std::string list_text(const Items& items) {
   return text;
 }
 
+std::string geometry_of(const View& view) {
+  std::string text = fmt::format("[{}]", fmt::join(view.sizes, ","));
+  if (view.strides != contiguous_strides(view.sizes)) {
+    text += fmt::format("{{{}}}", fmt::join(view.strides, ","));
+  }
+  if (view.offset != 0) text += fmt::format("+{}", view.offset);
+  return text;
+}
+
 std::string text_of(const loops::Instruction& instruction) {
   std::string text = fmt::format("{}.{}", info(instruction.op).name, name_of(instruction.type));
   if (instruction.op == loops::Op::constant) return text + fmt::format("({})", instruction.number);
   if (instruction.arguments.empty()) return text;
-  return text + fmt::format("(v{})", fmt::join(instruction.arguments, ",v"));
+  text += fmt::format("(v{})", fmt::join(instruction.arguments, ",v"));
+  return instruction.op == loops::Op::bernoulli ? text + geometry_of(instruction.view) : text;
 }
 
 // Without its views, in the form that docs/fusion.md describes.
@@ -94,13 +104,8 @@ std::vector<int64_t> reached_bytes(const Program& program) {
 }  // namespace
 
 std::string to_text(const View& view) {
-  std::string text = fmt::format("%{}{}:{}[{}]", view.buffer, view.written ? "!" : "",
-                                 name_of(view.dtype), fmt::join(view.sizes, ","));
-  if (view.strides != contiguous_strides(view.sizes)) {
-    text += fmt::format("{{{}}}", fmt::join(view.strides, ","));
-  }
-  if (view.offset != 0) text += fmt::format("+{}", view.offset);
-  return text;
+  return fmt::format("%{}{}:{}{}", view.buffer, view.written ? "!" : "", name_of(view.dtype),
+                     geometry_of(view));
 }
 
 std::string to_text(const Argument& argument) {

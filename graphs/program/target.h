@@ -18,6 +18,8 @@ struct Target {
   Timer time;            ///< without it, estimates decide
   /// ATen's kernels for the CPU round in other places than those for a GPU, and loops follow them.
   bool is_cpu = false;
+  /// How many the GPU holds at once, which decides what ATen draws for each element. 0 if unknown.
+  int64_t resident_threads = 0;
 };
 
 }  // namespace stepgraph

@@ -95,6 +95,13 @@ bool is_matrix(const View& view) {
          (runs_along(columns, columns - 1) || runs_along(columns - 1, columns));
 }
 
+bool is_aligned_matrix(const View& view) {
+  const auto aligned = [&](int64_t elements) { return elements * size_of(view.dtype) % 16 == 0; };
+  return is_matrix(view) && aligned(view.offset) &&
+         std::ranges::all_of(view.strides,
+                             [&](int64_t step) { return step == 1 || aligned(step); });
+}
+
 int64_t distinct_elements(const View& view) {
   int64_t count = 1;
   for (size_t i = 0; i < view.sizes.size(); ++i) {

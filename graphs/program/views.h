@@ -35,6 +35,9 @@ bool is_plain(const View& view);
 /// between those at most.
 bool is_matrix(const View& view);
 
+/// The same, and each of those rows or columns starts at a multiple of 16 bytes.
+bool is_aligned_matrix(const View& view);
+
 /// False only where the two surely share no byte.
 bool may_overlap(const View& a, const View& b);
 

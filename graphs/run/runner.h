@@ -78,6 +78,9 @@ void rehearse_collectives(const Program& program, const Bindings& bindings);
 /// keeps their times in the cache.
 Target gpu_target(c10::Device gpu);
 
+/// Of the current GPU, as Target takes them.
+int64_t resident_threads();
+
 /// Each buffer's address.
 std::vector<void*> buffer_addresses(const Plan& plan, const Bindings& bindings, const Arena& arena);
 

@@ -4,11 +4,11 @@
 #include <set>
 #include <unordered_map>
 
+#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/zeros.h>
 
-#include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/graphs/loops/depthwise.h"
 #include "stepgraph/graphs/plan/heap.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
@@ -93,7 +93,7 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
       continue;
     }
     missing.emplace_back(key, std::move(single));
-    if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
+    std::ranges::move(loops::sources_of(node), std::back_inserter(sources));
   }
   Kernel::load_all(sources);
   GraphPool pool(gpu.index());
@@ -114,9 +114,8 @@ std::vector<double> time_calls(const std::vector<Node>& nodes, const std::vector
 
 void prepare_calls(const Program& program, c10::Device device) {
   std::vector<KernelSource> sources;
-  for (const Node& node : program.nodes) {
-    if (node.op == loops::loops_op) sources.push_back(generate(loops::loops_of(node)).source);
-  }
+  for (const Node& node : program.nodes)
+    std::ranges::move(loops::sources_of(node), std::back_inserter(sources));
   Kernel::load_all(sources);
 
   std::set<std::string> seen;
@@ -134,6 +133,12 @@ void rehearse_collectives(const Program& program, const Bindings& bindings) {
     if (node.effect != Effect::collective) continue;
     on_scratch(alone(node, program.buffers), bindings.device, Fill::zeros, call_once);
   }
+}
+
+int64_t resident_threads() {
+  constexpr int block = 256;  // of ATen's kernels that draw
+  const cudaDeviceProp& gpu = *at::cuda::getCurrentDeviceProperties();
+  return int64_t{gpu.multiProcessorCount} * (gpu.maxThreadsPerMultiProcessor / block) * block;
 }
 
 Target gpu_target(c10::Device gpu) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/target.h"
 #include "stepgraph/graphs/program/text.h"
@@ -17,8 +18,9 @@ inline Target dice(uint64_t seed, int most_cluster) {
             for (const Node& call : calls) {
               const size_t luck =
                   std::hash<std::string>()(std::to_string(seed) + to_text(call)) % 100;
-              times.push_back(call.op == own_calls::Matmul::op ? 1e6
-                                                               : 100.0 + static_cast<double>(luck));
+              const bool is_librarys =
+                  call.op == own_calls::Matmul::op || has_trait(call.op, Trait::cudnn);
+              times.push_back(is_librarys ? 1e6 : 100.0 + static_cast<double>(luck));
             }
             return times;
           }};

@@ -36,7 +36,7 @@ ASKING_DRIVER = {
 }
 
 ANNOTATIONS = inspect.get_annotations.__code__
-"""Part of `inspect.signature`. It takes a function's globals only for `eval`, which ends a proof."""
+"""Part of `inspect.signature`. It uses a function's globals only in `eval`, which is harmful."""
 
 monitoring: Any = getattr(sys, "monitoring", None)
 _one_at_a_time = threading.RLock()  # the release of a plain one would run the tape

@@ -122,6 +122,10 @@ TEST_P(FusedPrograms, GatherAndScatterRows) {
   compare_part(test::RandomProgram::first_with_lookups, edge_programs_each);
 }
 
+TEST_P(FusedPrograms, CutRowsIntoPieces) {
+  compare_part(test::RandomProgram::first_with_pieces, edge_programs_each);
+}
+
 // Goes through all seeds without layers, in an order whose start has some of each kind.
 int mixed_seed(int count) {
   return count * 49 % test::RandomProgram::first_with_layers;
@@ -155,6 +159,13 @@ TEST(GeneratedKernels, GatherAndScatterRowsUnderEmulation) {
     const test::RandomProgram program(seed, c10::kCPU);
     EXPECT_TRUE(test::kernels_compile(compiled(program, seed, c10::kCPU, 1).plan().program, 90));
   }
+  EXPECT_GT(emulator.launches(), 0);
+}
+
+TEST(GeneratedKernels, CutRowsIntoPiecesUnderEmulation) {
+  static int seed = test::RandomProgram::first_with_pieces;
+  const test::EmulatedLoops emulator;
+  for (int i = 0; i < 4; ++i) compare(seed++, c10::kCPU, test::RandomProgram::most_on_a_cpu, 1);
   EXPECT_GT(emulator.launches(), 0);
 }
 

@@ -2,8 +2,7 @@
 
 #include <set>
 
-#include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/graphs/loops/depthwise.h"
 #include "stepgraph/tests/support/testing.h"
 
 namespace stepgraph::test {
@@ -13,9 +12,9 @@ inline testing::AssertionResult kernels_compile(const Program& program, int capa
   std::set<std::string> seen;
   std::vector<KernelSource> sources;
   for (const Node& node : program.nodes) {
-    if (node.op != loops::loops_op) continue;
-    KernelSource source = generate(loops::loops_of(node)).source;
-    if (seen.insert(source.text).second) sources.push_back(std::move(source));
+    for (KernelSource& source : loops::sources_of(node)) {
+      if (seen.insert(source.text).second) sources.push_back(std::move(source));
+    }
   }
   for (const KernelImage& image : compile_kernels(sources, capability)) {
     if (!image.code.starts_with("\177ELF")) return testing::AssertionFailure() << image.symbol;

@@ -263,6 +263,56 @@ const auto lookup_calls = std::to_array<Call>({
     {"roll", [](X x) { return x.a.roll({-1, 5}, {0, 1}) + x.b.roll(x.columns(), 1); }},
 });
 
+// As [batch, heads, length, width]. The columns are a multiple of 48, and the rows of 2.
+Tensor heads_of(const Tensor& matrix) {
+  return matrix.reshape({2, matrix.size(0) / 2, 3, -1}).transpose(1, 2);
+}
+
+Tensor without_heads(const Tensor& heads) {
+  return heads.transpose(1, 2).flatten(2).flatten(0, 1);
+}
+
+Tensor rotary(X x, const Tensor& heads) {
+  const Tensor angles = heads_of(x.c)[0][0].detach();
+  const std::vector<Tensor> halves = heads.chunk(2, -1);
+  return without_heads(heads * angles.cos() + at::cat({-halves[1], halves[0]}, -1) * angles.sin());
+}
+
+Tensor normed_rotary(X x) {
+  const Tensor heads = heads_of(x.a).transpose(1, 2);
+  return rotary(x, (heads * (heads.pow(2).mean(-1, true) + 1).rsqrt()).transpose(1, 2));
+}
+
+Tensor packed_thirds(X x) {
+  const std::vector<Tensor> thirds = (x.a + x.shift).reshape({x.rows(), 3, -1}).unbind(1);
+  return at::stack({thirds[1].tanh(), thirds[0] * thirds[2], thirds[2]}).transpose(0, 1).flatten(1);
+}
+
+const auto piece_calls = std::to_array<Call>({
+    {"rotary", [](X x) { return rotary(x, heads_of(x.a)); }},
+    {"normed_rotary", normed_rotary},
+    {"packed_thirds", packed_thirds},
+    {"permuted", [](X x) { return without_heads(heads_of(x.a.tanh()).contiguous() * 2) + x.b; }},
+    {"gated_halves",
+     [](X x) {
+       const std::vector<Tensor> halves = (x.a * x.scale).chunk(2, 1);
+       return at::cat({at::silu(halves[0]) * halves[1], halves[0]}, 1).softmax(1) + x.b;
+     }},
+    {"stacked_rows",
+     [](X x) {
+       const std::vector<Tensor> halves = x.a.chunk(2, 0);
+       return at::layer_norm(at::cat({halves[1].sin(), halves[0] + 1}), {x.columns()}, {}, {},
+                             1e-2);
+     }},
+    {"short_sums",
+     [](X x) {
+       const Tensor pairs = (x.a * x.c).reshape({x.rows() / 2, 2, -1});
+       return x.b +
+              (pairs.sum(1, true) + pairs.detach().amax(1, true)).expand_as(pairs).flatten(0, 1);
+     }},
+    {"short_softmax", [](X x) { return x.a.reshape({-1, 3}).softmax(1).view(x.a.sizes()) + x.b; }},
+});
+
 // Each row is a group.
 Tensor plain_group_norm(X x) {
   if (x.a.numel() == 0) return x.a;
@@ -354,9 +404,14 @@ RandomProgram::RandomProgram(uint64_t seed, c10::Device device, int64_t most_ele
     return has_layers() ? one_of(widths, random)
                         : std::max<int64_t>(one_of(sizes, random), has_lookups() ? 1 : 0);
   };
-  const int64_t rows = size();
+  int64_t rows = size();
   int64_t columns = size();
   while (rows * columns > most_elements) columns = size();
+  if (has_pieces()) {
+    columns = 48 * one_of(std::array{1, 2, 4, 5, 32}, random);
+    rows = 2 * std::min<int64_t>(one_of(std::array{1, 5, 64, 999}, random),
+                                 most_elements / columns / 2);
+  }
   types_ = one_of(std::array<std::vector<at::ScalarType>, 6>{{{at::kFloat},
                                                               {at::kFloat},
                                                               {at::kFloat, at::kDouble},
@@ -394,6 +449,8 @@ RandomProgram::RandomProgram(uint64_t seed, c10::Device device, int64_t most_ele
       call = any_of(statistic_calls, random);
     } else if (has_lookups() && random() % 3 > 0) {
       call = any_of(lookup_calls, random);
+    } else if (has_pieces() && random() % 4 > 0) {
+      call = any_of(piece_calls, random);
     } else if (has_layers()) {
       call = any_of(layer_calls, random);
     } else {

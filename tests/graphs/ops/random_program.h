@@ -19,6 +19,8 @@ class RandomProgram {
   static constexpr int first_with_layers = 480;
   /// From this one on, they gather and scatter whole rows.
   static constexpr int first_with_lookups = 500'000;
+  /// From this one on, they cut rows into heads and pieces, permute them and join them again.
+  static constexpr int first_with_pieces = 750'000;
   /// From this one on, they take norms and statistics of large and nearly constant values.
   static constexpr int first_with_large_means = 1'000'000;
   /// From this one on, they take values at thresholds through calls that leave no freedom in
@@ -31,7 +33,8 @@ class RandomProgram {
   std::vector<at::Tensor> run(bool exact = false) const;
 
   bool has_layers() const { return seed_ >= first_with_layers && seed_ < first_with_lookups; }
-  bool has_lookups() const { return seed_ >= first_with_lookups && seed_ < first_with_large_means; }
+  bool has_lookups() const { return seed_ >= first_with_lookups && seed_ < first_with_pieces; }
+  bool has_pieces() const { return seed_ >= first_with_pieces && seed_ < first_with_large_means; }
   bool has_large_means() const { return seed_ >= first_with_large_means && !is_at_thresholds(); }
   bool is_at_thresholds() const { return seed_ >= first_at_thresholds; }
   /// The caller turns it on.

@@ -22,8 +22,8 @@ class Workloads : public testing::TestWithParam<Workload> {};
 
 INSTANTIATE_TEST_SUITE_P(, Workloads,
                          testing::Values(Workload{"mlp", 17}, Workload{"dlrm", 46},
-                                         Workload{"resnet18", 175, {"data.batch=2"}},
-                                         Workload{"gpt-11m", 160, {"data.batch=2"}},
+                                         Workload{"resnet18", 174, {"data.batch=2"}},
+                                         Workload{"gpt-11m", 155, {"data.batch=2"}},
                                          Workload{"gpt2-124m",
                                                   352,
                                                   {"data.batch=2", "data.random.ids.shape=[136]",

@@ -10,6 +10,7 @@
 
 #include "stepgraph/graphs/loops/kernel.h"
 #include "stepgraph/graphs/loops/matmul.h"
+#include "stepgraph/graphs/ops/depthwise.h"
 #include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/kernels/sources.h"
 #include "stepgraph/support/error.h"
@@ -45,21 +46,35 @@ class EmulatedLoops::State {
     }
     std::filesystem::copy(repository_file("tests/graphs/ops/emulator/tensor_cores.cuh"),
                           folder_.path(), std::filesystem::copy_options::overwrite_existing);
-    library_.impl("loops_",
-                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Launcher>(*this)));
+    stand_in_for("loops_", [this](torch::jit::Stack& stack) {
+      const loops::BoundLoops call(stack);
+      launch(loops::generate(call.loops), call.addresses());
+    });
+    stand_in_for("depthwise_", [this](torch::jit::Stack& stack) {
+      const loops::BoundDepthwise bound(stack);
+      for (const loops::LoopKernel& kernel : bound.call.kernels())
+        launch(kernel, bound.addresses());
+    });
   }
 
   int64_t launches = 0;
 
  private:
+  using Run = std::function<void(torch::jit::Stack&)>;
+
   struct Launcher : c10::OperatorKernel {
-    explicit Launcher(State& owner) : state(owner) {}
+    explicit Launcher(Run given) : run(std::move(given)) {}
     void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
                     torch::jit::Stack* stack) const {
-      state.launch(loops::BoundLoops(*stack));
+      run(*stack);
     }
-    State& state;
+    Run run;
   };
+
+  void stand_in_for(const char* name, Run run) {
+    library_.impl(
+        name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Launcher>(std::move(run))));
+  }
 
   struct Loaded {
     emulated::Machine* machine = nullptr;
@@ -83,14 +98,13 @@ class EmulatedLoops::State {
             reinterpret_cast<void (*)(const void*)>(dlsym(library, "body"))};
   }
 
-  void launch(const loops::BoundLoops& call) {
-    const auto [source, grid] = loops::generate(call.loops);
+  void launch(const loops::LoopKernel& kernel, const std::vector<void*>& addresses) {
+    const auto& [source, grid] = kernel;
     TORCH_CHECK(grid.cluster == 1, "the emulator has no clusters");
     if (!loaded_.contains(source.text))
       loaded_.emplace(source.text, compile(source.text, source.name));
     const auto [machine, body] = loaded_.at(source.text);
     *machine = {.threads = static_cast<unsigned>(grid.threads)};
-    const std::vector<void*> addresses = call.addresses();
     run_grid(*machine, grid.blocks, ++launches % 2 == 0, body, addresses.data());
     TORCH_CHECK(machine->failed_assertion == nullptr, machine->failed_assertion);
   }

@@ -1,0 +1,160 @@
+// Random layers that passes rewrite as a whole: convolutions, and matmuls that share an operand.
+#include <random>
+
+#include <torch/csrc/autograd/autograd.h>
+
+#include "stepgraph/executor/compile.h"
+#include "stepgraph/graphs/tensors/bridge.h"
+#include "stepgraph/support/mapped.h"
+#include "stepgraph/tests/graphs/ops/emulator/emulator.h"
+#include "stepgraph/tests/graphs/ops/generated_kernels.h"
+#include "stepgraph/tests/support/devices.h"
+#include "stepgraph/tests/support/dice.h"
+#include "stepgraph/tests/support/tensors.h"
+
+namespace stepgraph {
+namespace {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+class RandomLayer {
+ public:
+  RandomLayer(int seed, c10::Device device) : seed_(seed), random_(seed), device_(device) {
+    at::manual_seed(seed);
+  }
+
+  int64_t one_of(const std::vector<int64_t>& choices) {
+    return choices[random_() % choices.size()];
+  }
+
+  void add_leaf(at::IntArrayRef sizes, double scale = 1,
+                at::MemoryFormat layout = at::MemoryFormat::Contiguous) {
+    leaves_.push_back((at::randn(sizes) * scale).to(device_).contiguous(layout));
+  }
+
+  // The layer gets the leaves in `type`. Its result and gradients have to be at most twice as far
+  // from float64's as eager's are. Returns the program.
+  Program compare(at::ScalarType type, const std::function<Tensor(const Tensors&)>& layer) const {
+    const auto run = [&](at::ScalarType as) {
+      const Tensors own =
+          mapped(leaves_, [](auto& each) { return each.detach().requires_grad_(); });
+      const Tensor result = layer(mapped(own, [&](const Tensor& each) { return each.to(as); }));
+      Tensors all = torch::autograd::grad({result.to(at::kDouble).sin().sum()}, own);
+      all.push_back(result.detach());
+      return all;
+    };
+    const MathModeGuard exact({});
+    Executor executor([&](const Inputs&) { return run(type); }, {},
+                      {.device = device_,
+                       .passes = {.disabled = {"products"}, .target = test::dice(seed_, 1)},
+                       .order_seed = seed_,
+                       .check = false});
+    const Tensors fused = executor.replay().outputs();
+    const Tensors eager = run(type);
+    const Tensors wanted = run(at::kDouble);
+    const double rounding = type == at::kFloat ? 1e-5 : type == at::kHalf ? 0x1p-10 : 0x1p-7;
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      const auto error = [&](const Tensors& all) {
+        return test::number((all[i] - wanted[i]).norm());
+      };
+      EXPECT_LE(error(fused), 2 * error(eager) + rounding * test::number(wanted[i].norm()))
+          << "seed " << seed_ << ", result " << i << " of " << wanted[i].sizes();
+    }
+    return executor.plan().program;
+  }
+
+ private:
+  int seed_;
+  std::mt19937_64 random_;
+  c10::Device device_;
+  Tensors leaves_;
+};
+
+int64_t count_of(const Program& program, std::string_view op) {
+  return std::ranges::count(program.nodes, op, &Node::op);
+}
+
+at::ScalarType type_for(int seed) {
+  return std::array{at::kBFloat16, at::kFloat, at::kHalf}.at(seed % 3);
+}
+
+Program compare_depthwise(int seed, c10::Device device) {
+  RandomLayer layer(seed, device);
+  const int64_t channels = layer.one_of({8, 32, 40});
+  const std::array taps{layer.one_of({3, 4, 5, 7}), layer.one_of({1, 3, 7})};
+  const std::array stride{layer.one_of({1, 2}), layer.one_of({1, 1, 2})};
+  const std::array padding{layer.one_of({0, taps[0] / 2, taps[0] - 1}), taps[1] / 2};
+  layer.add_leaf({layer.one_of({2, 5}), channels, layer.one_of({8, 14, 19}), layer.one_of({5, 17})},
+                 1, at::MemoryFormat::ChannelsLast);
+  layer.add_leaf({channels, 1, taps[0], taps[1]}, 0.2);
+  layer.add_leaf({channels});
+  return layer.compare(type_for(seed), [&](const Tensors& x) {
+    return at::conv2d(x[0], x[1], seed % 2 == 0 ? x[2] : Tensor(), stride, padding, {1, 1},
+                      channels) *
+           x[2].view({-1, 1, 1});
+  });
+}
+
+DEVICE_SUITE(RandomLayers);
+
+TEST_P(RandomLayers, OfDepthwiseConvolutionsGetGeneratedKernels) {
+  for (int seed = 0; seed < 12; ++seed)
+    // In float32 the largest windows leave no room for the weight's gradient.
+    EXPECT_GE(count_of(compare_depthwise(seed, device()), own_calls::Depthwise::op),
+              type_for(seed) == at::kFloat ? 2 : 3)
+        << seed;
+}
+
+TEST(GeneratedKernels, OfDepthwiseConvolutionsHoldUnderEmulation) {
+  static int seed = 0;
+  const test::EmulatedLoops emulator;
+  for (int i = 0; i < 3; ++i) {
+    const Program program = compare_depthwise(seed++, c10::kCPU);
+    EXPECT_GT(count_of(program, own_calls::Depthwise::op), 0);
+    EXPECT_TRUE(i > 0 || test::kernels_compile(program, 90));
+  }
+}
+
+TEST_P(RandomLayers, OfPatchesBecomeMatmuls) {
+  for (int seed = 0; seed < 12; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t channels = layer.one_of({1, 3, 4});
+    const std::array patch{layer.one_of({2, 4}), layer.one_of({1, 3, 4})};
+    const auto layout =
+        seed % 4 < 2 ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast;
+    layer.add_leaf({layer.one_of({1, 3}), channels, layer.one_of({4, 9}), 13}, 1, layout);
+    layer.add_leaf({10, channels, patch[0], patch[1]}, 0.2, layout);
+    layer.add_leaf({10});
+    const Program program = layer.compare(type_for(seed), [&](const Tensors& x) {
+      return at::conv2d(x[0], x[1], seed % 2 == 0 ? x[2] : Tensor(), patch).flatten(2).mT() * x[2];
+    });
+    EXPECT_EQ(count_of(program, "aten::convolution"), 0) << seed;
+  }
+}
+
+TEST_P(RandomLayers, ThatShareAnInputJoinTheirMatmuls) {
+  for (int seed = 0; seed < 4; ++seed) {
+    RandomLayer layer(seed, device());
+    const bool attends = seed >= 2;
+    layer.add_leaf({2048, 128});
+    for (const int64_t width : {32, attends ? 16 : 32, attends ? 16 : 32}) {
+      layer.add_leaf({width, 128}, 0.1);
+      layer.add_leaf({width});
+    }
+    const Program program = layer.compare(at::kBFloat16, [&](const Tensors& x) {
+      const Tensor input = x[0].tanh();
+      const auto linear = [&](size_t i) {
+        return seed % 2 == 0 ? at::linear(input, x[i]) + x[i + 1]
+                             : at::linear(input, x[i], x[i + 1]);
+      };
+      if (!attends) return at::silu(linear(1)) * linear(3) * linear(5).sigmoid();
+      const auto heads = [&](size_t i) { return linear(i).view({64, 32, -1, 16}).transpose(1, 2); };
+      return at::scaled_dot_product_attention(heads(1), heads(3), heads(5), {}, 0, true, {}, true);
+    });
+    EXPECT_EQ(count_of(program, own_calls::Matmul::op), 3) << seed << to_text(program);
+  }
+}
+
+}  // namespace
+}  // namespace stepgraph
