@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/CUDAGraph.h>
@@ -18,8 +19,14 @@ namespace stepgraph {
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
 namespace {
+
 thread_local int open_captures = 0;
+
+at::HostAllocator& pinned_allocator() {
+  return *at::getHostAllocator(at::kCUDA);
 }
+
+}  // namespace
 
 c10::cuda::CUDAStream compile_stream(c10::DeviceIndex gpu) {
   thread_local auto* streams = new std::map<c10::DeviceIndex, CudaStream>();
@@ -50,7 +57,10 @@ GraphPool::GraphPool(c10::DeviceIndex gpu)
     : gpu_(gpu), id_(at::cuda::MemPool::graph_pool_handle(false)) {}
 
 GraphPool::~GraphPool() {
-  for (; captures_ > 0; --captures_) allocator::releasePool(gpu_, id_);
+  for (; captures_ > 0; --captures_) {
+    allocator::releasePool(gpu_, id_);
+    pinned_allocator().release_pool(id_);
+  }
 }
 
 at::Tensor generator_words(size_t generators, c10::Device gpu) {
@@ -137,19 +147,32 @@ cudaError_t StreamCapture::end(cudaGraph_t* graph) {
 
 #else
 
+namespace {
+
+void leave_pools(c10::DeviceIndex gpu, c10::MempoolId_t pool) {
+  allocator::endAllocateToPool(gpu, pool);
+  pinned_allocator().end_allocate_to_pool(pool);
+}
+
+}  // namespace
+
 void StreamCapture::begin() {
-  allocator::beginAllocateToPool(pool_.gpu_, pool_.id_, [this](cudaStream_t asking) {
+  const auto is_ours = [this](cudaStream_t asking) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     return cudaStreamGetCaptureInfo(asking, &status, &id) == cudaSuccess &&
            status == cudaStreamCaptureStatusActive && id == id_;
-  });
+  };
+  allocator::beginAllocateToPool(pool_.gpu_, pool_.id_, is_ours);
+  // Some calls upload a table from pinned memory, which the graph then reads in each replay.
+  pinned_allocator().begin_allocate_to_pool(
+      pool_.id_, [is_ours](c10::Stream asking) { return is_ours(c10::cuda::CUDAStream(asking)); });
   ++pool_.captures_;
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   cudaError_t error = cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal);
   if (error == cudaSuccess) error = cudaStreamGetCaptureInfo(stream_, &status, &id, &graph_);
-  if (error != cudaSuccess) allocator::endAllocateToPool(pool_.gpu_, pool_.id_);
+  if (error != cudaSuccess) leave_pools(pool_.gpu_, pool_.id_);
   check_cuda(error, "beginning a capture");
   id_ = id;
 #if STEPGRAPH_TORCH_SINCE(12)
@@ -169,7 +192,7 @@ cudaError_t StreamCapture::end(cudaGraph_t* graph) {
 #if STEPGRAPH_TORCH_SINCE(13)
   allocator::markCaptureEnd(pool_.gpu_);
 #endif
-  allocator::endAllocateToPool(pool_.gpu_, pool_.id_);
+  leave_pools(pool_.gpu_, pool_.id_);
   return status;
 }
 

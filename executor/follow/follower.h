@@ -16,6 +16,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "stepgraph/executor/common/stats.h"
+#include "stepgraph/executor/follow/condition.h"
 #include "stepgraph/executor/follow/rank_agreement.h"
 #include "stepgraph/executor/follow/rehearsal.h"
 #include "stepgraph/executor/follow/segment_cache.h"
@@ -139,6 +140,7 @@ class Follower {
   bool take_uploads(Request& request);
   void defer(Request& request, const KnownCall& known, const Description& given);
   void run_read(Request& request, const KnownCall* known, const Description& description);
+  std::optional<bool> read_ahead(const at::Tensor& flag, const std::string& what);
   void run_eagerly(Request& request, std::string_view why);
   void run_new(Request& request, const KnownCall* known);
   const KnownCall* learn_on_scratch(const Request& request);
@@ -198,9 +200,11 @@ class Follower {
 
   // For the parts that are being recorded.
   int recorders_ = 0;
+  size_t recorded_since_ = 0;   // the entry at which the latest began
   size_t earliest_answer_ = 0;  // the first entry that an answered read depended on
   std::vector<c10::Storage> literals_;
   std::vector<Update> updates_;
+  std::vector<Condition> conditions_;
 };
 
 }  // namespace stepgraph

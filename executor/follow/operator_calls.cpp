@@ -20,6 +20,7 @@ namespace stepgraph {
 namespace {
 
 constexpr size_t most_on_tape = 50000;
+constexpr size_t most_calls_ahead = 8;  // more would cost more than a split does
 constexpr size_t most_answers = 4096;
 constexpr int64_t most_copied_bytes = int64_t{1} << 20;
 
@@ -328,12 +329,17 @@ void Follower::run_read(Request& request, const KnownCall* known, const Descript
       }
     }
   }
-  const std::string what = request.facts.name == "aten::_local_scalar_dense"
-                               ? "reading a number"
-                               : "the read in " + request.facts.name;
+  const bool is_item = request.facts.name == "aten::_local_scalar_dense";
+  const std::string what = is_item ? "reading a number" : "the read in " + request.facts.name;
   if (options_.strict)
     refuse_if_strict(request,
                      {Reason::Kind::splits, current_line(), what, std::string(advice_on_reads)});
+  if (is_item && known != nullptr && !key) {
+    if (const std::optional<bool> answer = read_ahead(request.stack.back().toTensor(), what)) {
+      request.stack.back() = *answer;
+      return;
+    }
+  }
   const bool draws_in_turn = request.facts.is_random && device().is_cpu();
   if (key) {
     flush();
@@ -345,6 +351,22 @@ void Follower::run_read(Request& request, const KnownCall* known, const Descript
   if (!key) return;
   if (answers_.size() >= most_answers) answers_.clear();
   answers_[*key] = request.stack.back();
+}
+
+std::optional<bool> Follower::read_ahead(const at::Tensor& flag, const std::string& what) {
+  if (flag.scalar_type() != at::kBool) return std::nullopt;
+  const auto lock = lock_tapes();
+  std::optional<Tape::Slice> slice = tape_.slice_for(storage_in(flag), most_calls_ahead);
+  if (!slice) return std::nullopt;
+  Condition condition{std::move(*slice), flag.storage_offset()};
+  const std::optional<bool> answer =
+      condition.evaluate(condition.slice.stretch.arguments.externals, device());
+  if (!answer || recorders_ == 0) return answer;
+  if (condition.slice.first < recorded_since_) note_break(what);
+  condition.answer = *answer;
+  condition.slice.stretch.held.clear();
+  conditions_.push_back(std::move(condition));
+  return answer;
 }
 
 void Follower::run_eagerly(Request& request, std::string_view why) {

@@ -125,6 +125,19 @@ bool Part::has_aliases() const {
   return false;
 }
 
+// In the order in which the host read them, since a later one may be safe only after an earlier.
+bool Part::conditions_hold(const Tape& tape) const {
+  return std::ranges::all_of(checks_, [&](const Check& check) {
+    std::vector<Window> externals;
+    for (const auto& [index, shift] : check.places) {
+      const auto& [storage, start] = bound_.externals[index];
+      if (tape.writes(storage)) return false;
+      externals.push_back({storage, start + shift});
+    }
+    return check.condition.evaluate(externals, device_) == check.condition.answer;
+  });
+}
+
 void Part::set_settings(size_t update, std::span<const double> settings) {
   for (size_t i = 0; i < settings.size(); ++i)
     bound_.numbers.at(updates_.at(update).settings + i) = std::bit_cast<int64_t>(settings[i]);
@@ -189,7 +202,9 @@ Part::Results Part::finish(const std::vector<c10::Storage>& kept,
 
 std::optional<Part::Results> Part::launch(Follower& follower,
                                           std::span<const at::Tensor> arguments) {
-  if (device_ != follower.device() || !bind(arguments) || has_aliases()) return std::nullopt;
+  if (device_ != follower.device() || !bind(arguments) || has_aliases() ||
+      !conditions_hold(follower.tape_))
+    return std::nullopt;
   take_counts();
   std::optional<std::vector<c10::Storage>> kept;
   {
@@ -224,9 +239,11 @@ std::optional<Part::Results> Part::replay(Follower& follower,
 std::optional<Part::Results> Part::append(Follower& follower,
                                           std::span<const at::Tensor> arguments) {
   const auto lock = Follower::lock_tapes();
+  if (!checks_.empty() && follower.recorders_ > 0) return std::nullopt;  // those need to see them
   if (runs_alone_ && follower.tape_.empty() && (device_.is_cpu() || follower.enter_stream())) {
     if (std::optional<Results> results = launch(follower, arguments)) {
       follower.course_.taped += static_cast<int64_t>(length());
+      follower.course_.waits += std::ssize(checks_);
       ++follower.course_.segments;
       ++follower.course_.breaks;
       follower.stream_has_run_tape_ = true;
@@ -244,9 +261,11 @@ std::optional<Part::Results> Part::append(Follower& follower,
       !std::ranges::all_of(bound_.externals, can_wait) ||
       std::ranges::any_of(updates_, has_counts_on_tape) ||
       (device_.is_cuda() && !follower.enter_stream()) || !follower.tape_.admits(trace.settings) ||
-      !std::ranges::all_of(generators_, [&](auto& each) { return follower.tape_.admits(each); })) {
+      !std::ranges::all_of(generators_, [&](auto& each) { return follower.tape_.admits(each); }) ||
+      (!checks_.empty() && (has_aliases() || !conditions_hold(follower.tape_)))) {
     return std::nullopt;
   }
+  follower.course_.waits += std::ssize(checks_);
   take_counts();
   if (follower.tape_.empty() && length() > 0) follower.first_part_ = shared_from_this();
   const Tape::Mark before = follower.tape_.mark();

@@ -79,6 +79,11 @@ class Part : public std::enable_shared_from_this<Part> {
     int64_t bytes = 0;
     bool written = false;
   };
+  /// With each of its externals as a part of one of the Part's.
+  struct Check {
+    Condition condition;
+    std::vector<std::pair<size_t, int64_t>> places;
+  };
   struct Made {
     enum class Kind : uint8_t { undefined, source, view_of_source, kept, unset };
     Kind kind = Kind::undefined;
@@ -91,6 +96,7 @@ class Part : public std::enable_shared_from_this<Part> {
   Window window_of(const Place& place, std::span<const at::Tensor> arguments) const;
   bool bind(std::span<const at::Tensor> arguments);
   bool has_aliases() const;
+  bool conditions_hold(const Tape& tape) const;
   void take_counts();
   std::optional<Results> launch(Follower& follower, std::span<const at::Tensor> arguments);
   at::Tensor make(const Made& made, const std::vector<c10::Storage>& kept,
@@ -113,6 +119,7 @@ class Part : public std::enable_shared_from_this<Part> {
   std::vector<int> moving_;  // those of them that are an argument's or a gradient's
   std::vector<c10::Storage> literals_;
   std::vector<at::Generator> generators_;
+  std::vector<Check> checks_;
   std::vector<Bump> bumps_;
   std::vector<Follower::Update> updates_;
   std::vector<std::pair<int, Made>> gradients_;  // by source
@@ -156,6 +163,7 @@ class PartRecorder {
 
   void add_source(const at::Tensor& tensor);
   void find_externals(const Tape::Stretch& stretch);
+  void add_check(const Condition& condition, const Tape::Stretch& stretch);
   Part::Made describe(const at::Tensor& tensor, bool is_saved);
   bool is_literal(const c10::StorageImpl* storage) const;
   void note_effects();
@@ -164,6 +172,7 @@ class PartRecorder {
   Tape::Mark mark_;
   int64_t breaks_;
   size_t updates_;
+  size_t conditions_;
   size_t outer_answer_;
   std::shared_ptr<Part> part_ = std::make_shared<Part>();
   const char* obstacle_ = nullptr;

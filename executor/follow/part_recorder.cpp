@@ -29,8 +29,10 @@ PartRecorder::PartRecorder(Follower& follower, const std::vector<at::Tensor>& ar
       mark_(follower.tape_.mark()),
       breaks_(follower.course_.breaks),
       updates_(follower.updates_.size()),
+      conditions_(follower.conditions_.size()),
       outer_answer_(std::exchange(follower.earliest_answer_, std::numeric_limits<size_t>::max())) {
   ++follower.recorders_;
+  follower.recorded_since_ = mark_.entries;
   part_->modes_ = Modes::current();
   part_->device_ = follower.device();
   if (part_->device_.is_cuda()) part_->current_gpu_ = c10::cuda::current_device();
@@ -57,6 +59,7 @@ PartRecorder::~PartRecorder() {
   if (--follower_.recorders_ > 0) return;
   follower_.updates_.clear();
   follower_.literals_.clear();
+  follower_.conditions_.clear();
 }
 
 void PartRecorder::add_source(const at::Tensor& tensor) {
@@ -115,6 +118,19 @@ void PartRecorder::find_externals(const Tape::Stretch& stretch) {
     if (buffer.written || !is_literal(window.storage))
       throw Obstacle{"a tensor that the code does not reach through its variables"};
     part_->literals_.push_back(stretch.held[i]);
+  }
+}
+
+void PartRecorder::add_check(const Condition& condition, const Tape::Stretch& stretch) {
+  Part::Check& check = part_->checks_.emplace_back(Part::Check{condition});
+  const std::vector<Window>& all = stretch.arguments.externals;
+  for (const Window& window : condition.slice.stretch.arguments.externals) {
+    const auto shift = [&](size_t i) { return window.start - all[i].start; };
+    size_t i = 0;
+    while (all.at(i).storage != window.storage || shift(i) < 0 ||
+           shift(i) >= part_->externals_[i].bytes)
+      ++i;
+    check.places.emplace_back(i, shift(i));
   }
 }
 
@@ -205,6 +221,8 @@ std::variant<std::shared_ptr<Part>, Reason> PartRecorder::finish(
     if (stretch.trace.settings != part_->modes_.settings)
       throw Obstacle{"a change of torch's settings"};
     find_externals(stretch);
+    for (const Condition& condition : std::span(follower_.conditions_).subspan(conditions_))
+      add_check(condition, stretch);
     for (const c10::Storage& storage : stretch.kept)
       kept_.emplace(storage.unsafeGetStorageImpl(), kept_.size());
     is_owned_.resize(kept_.size());

@@ -5,6 +5,7 @@
 
 #include <deque>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "stepgraph/executor/follow/trace.h"
@@ -28,6 +29,12 @@ class Tape {
     TraceArguments arguments;
     std::vector<c10::Storage> held;  ///< those of the externals
     std::vector<c10::Storage> kept;  ///< in the order of their buffers
+  };
+
+  /// The calls that one value depends on. That value is its one kept buffer.
+  struct Slice {
+    Stretch stretch;
+    size_t first = 0;  ///< of those entries
   };
 
   /// Identifies a value that depends on no input and no state.
@@ -65,6 +72,9 @@ class Tape {
                                 const std::vector<int64_t>& numbers, c10::Device device);
 
   Stretch since(const Mark& mark) const;
+  /// For a storage that it makes. Nothing if the calls are many or large, draw, have an effect or
+  /// write older memory.
+  std::optional<Slice> slice_for(const c10::StorageImpl* storage, size_t most_calls) const;
   /// Stops watching, and returns all of it. The caller gives the kept storages their memory.
   Stretch take();
 
@@ -83,6 +93,9 @@ class Tape {
   };
   class Closer;
 
+  std::span<const Trace::Operand> operands_at(const Mark& at) const;
+  std::optional<std::vector<Mark>> calls_behind(int64_t wanted, Mark at, size_t most_calls) const;
+  std::optional<Slice> slice_for(int64_t value, const Mark& end, size_t most_calls) const;
   void start();
   int value_of(c10::StorageImpl& storage);
   c10::Storage add_fresh(int64_t bytes, c10::Device device);

@@ -48,6 +48,7 @@ constexpr std::array fusing_passes{
     "fuse",
     "join-matmuls",
     "rematerialize",
+    "early-counts",
     "table-updates",
     "products",
     "chains",

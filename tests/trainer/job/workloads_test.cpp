@@ -25,7 +25,7 @@ INSTANTIATE_TEST_SUITE_P(, Workloads,
                                          Workload{"resnet18", 174, {"data.batch=2"}},
                                          Workload{"gpt-11m", 155, {"data.batch=2"}},
                                          Workload{"gpt2-124m",
-                                                  352,
+                                                  339,
                                                   {"data.batch=2", "data.random.ids.shape=[136]",
                                                    "data.random.targets.shape=[136]"}}),
                          [](const auto& run) {
