@@ -8,6 +8,7 @@ cd "$(dirname "$0")/.."
 cpp=(
   'Compile.*gpu' 'State.*gpu' 'Safety.*gpu' 'Check.*gpu' 'GpuMemsets.*' # recording, capture and replay
   'FusedPrograms.*/0_gpu' 'FusedPrograms.*/16_gpu'                      # generated loops and matmuls
+  'GpuDraws.*' 'RandomLayers.*gpu'                                      # draws, convolutions and joined matmuls
   'Matmuls.*gpu' 'GpuMatmulAlgorithms.*'                                # cuBLASLt
   'Update.*gpu' 'GradientGuards.*gpu'                                   # the optimizers' kernels
   'Collectives.*gpu' 'DataParallel.Matches*gpu' 'Failures.*gpu'         # NCCL and the watchdog
@@ -15,7 +16,7 @@ cpp=(
 )
 python=(
   tests/python/test_{capture,checkpoints,moved_tensors,numerics,optimizers}.py
-  tests/python/following/test_{followed_ranks,gpu_launches,many_shapes,pure_steps,skipped_stretches}.py
+  tests/python/following/test_{conditions,followed_ranks,gpu_launches,many_shapes,pure_steps,skipped_stretches}.py
 )
 
 # cuDNN's convolutions and attention.

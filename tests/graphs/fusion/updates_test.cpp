@@ -71,6 +71,25 @@ TEST(EarlyUpdates, WaitForClippingCollectivesAndAssertions) {
   expect_no_change(pass_named("early-updates"), two_layers("none", "effect"));
 }
 
+std::string counted_step(const std::string& between) {
+  return fmt::format(R"(
+    outside %0 16
+    outside %1 4
+    %2:f32[4] = aten::flip(%0:f32[4], [0])
+    {}
+    %3:i64[1] = aten::_to_copy(%1:f32[1])
+    %4:f64[1,11] = stepgraph::advance_(%3!:i64[1], none)
+    stepgraph::update_([%0!:f32[4]], [%2:f32[4]], [], %4:f64[1,11], none, none, [], [], "sgd"))",
+                     between);
+}
+
+TEST(EarlyCounts, AreGatheredFirstUnlessTheStepChangesThem) {
+  const Program moved = pass_named("early-counts")(lowered(counted_step("")));
+  EXPECT_EQ(moved.nodes[0].op, "stepgraph::loops_");
+  EXPECT_EQ(moved.nodes[1].op, "aten::flip");
+  expect_no_change(pass_named("early-counts"), lowered(counted_step("aten::relu_(%1!:f32[1])")));
+}
+
 // A table of 16 MB, some of whose rows get a gradient.
 Program table_step(int lookups, const std::string& factor, const std::string& more = "") {
   return lowered(fmt::format(R"(
