@@ -138,6 +138,13 @@ bool Part::conditions_hold(const Tape& tape) const {
   });
 }
 
+bool Part::takes_its_branches(Follower& follower, std::span<const at::Tensor> arguments) {
+  const auto lock = Follower::lock_tapes();
+  if (!fits(arguments)) return false;
+  return checks_.empty() || (bind(arguments) && (device_.is_cpu() || follower.enter_stream()) &&
+                             !has_aliases() && conditions_hold(follower.tape_));
+}
+
 void Part::set_settings(size_t update, std::span<const double> settings) {
   for (size_t i = 0; i < settings.size(); ++i)
     bound_.numbers.at(updates_.at(update).settings + i) = std::bit_cast<int64_t>(settings[i]);

@@ -37,6 +37,8 @@ class Part : public std::enable_shared_from_this<Part> {
 
   /// Whether it holds for these arguments now.
   bool fits(std::span<const at::Tensor> arguments) const;
+  /// Whether it fits, and each truth value that its code has read would come out the same.
+  bool takes_its_branches(Follower& follower, std::span<const at::Tensor> arguments);
   /// As a whole call, in one launch. Without a graph it does nothing.
   std::optional<Results> replay(Follower& follower, std::span<const at::Tensor> arguments);
   /// Inside a call: puts its work on the tape, unless a tensor cannot wait there.

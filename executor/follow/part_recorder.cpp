@@ -234,6 +234,11 @@ std::variant<std::shared_ptr<Part>, Reason> PartRecorder::finish(
       throw Obstacle{"a new tensor that something else still holds"};
 
     for (Follower::Update update : std::span(follower_.updates_).subspan(updates_)) {
+      // A part advances those on the host, after all its calls.
+      for (const at::Tensor& step : update.steps) {
+        if (std::ranges::count(stretch.arguments.externals, storage_of(step), &Window::storage) > 0)
+          throw Obstacle{"the use of an optimizer's step count"};
+      }
       update.settings -= mark_.numbers;
       update.counts -= mark_.numbers;
       part_->updates_.push_back(std::move(update));

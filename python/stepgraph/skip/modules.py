@@ -91,7 +91,11 @@ class ModulePart(FunctionPart):
     def prove(self, arguments: tuple[Any, ...], options: dict[str, Any], given: Arguments) -> Any:
         signature = signature_of(given)
         trial = self._trials.get(signature)
-        if trial and trial.holds(given) and trial.part.fits(given.tensors):
+        if (
+            trial
+            and trial.holds(given)
+            and trial.part.takes_its_branches(self.prover.follower, given.tensors)
+        ):
             if not self.may_record:
                 return self.function(*arguments, **options)
             return self._record_graph(self._trials.pop(signature), arguments, options, given)

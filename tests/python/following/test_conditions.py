@@ -111,3 +111,53 @@ def test_a_model_branches_inside_a_busy_step(device, made_inside):
         return log, model.state_dict()
 
     assert_same(run_seeded(train, stepgraph.compile), run_seeded(train, leave_plain), 2e-4)
+
+
+@pytest.mark.parametrize("padded_from", range(10, 15))
+def test_a_branch_that_comes_while_a_model_is_proven_is_proven_too(device, padded_from):
+    class Filling(Masked):
+        fill, padded = 0.0, 0
+
+        def forward(self, x, mask):
+            if not mask.all():
+                self.padded += 1
+                x = x.masked_fill(~mask[:, None], self.fill)
+            for layer in self.layers:
+                x = layer(x).tanh() + x
+            return x
+
+    def train(compile):
+        model, log = Filling().to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+
+        @compile
+        def run(x, mask):
+            loss = model(x, mask).square().mean()
+            log.append(loss.item())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for count, mask in enumerate(masks(device, "xx".ljust(padded_from, ".").ljust(30, "x"))):
+            model.fill = 0.0 if count < 24 else 3.0
+            run(torch.randn(6, 5, device=device), mask)
+        return log, model.padded
+
+    assert_same(run_seeded(train, stepgraph.compile), run_seeded(train, leave_plain))
+
+
+@pytest.mark.parametrize("branches", [False, True])
+@like_eager
+def test_the_step_uses_adams_count_after_the_update(compile, device, branches):
+    learner = Learner(device, optimizer=torch.optim.Adam)
+    weight = next(learner.model.parameters())
+
+    @compile
+    def run(x, y):
+        loss = learner.step(x, y)
+        count = learner.optimizer.state[weight]["step"]
+        if not branches:
+            return count * 1
+        return loss * 2 if count % 5 == 0 else loss
+
+    return [run(*learner.batch()) for _ in range(24)]
