@@ -1,6 +1,7 @@
 """Watches one run of host code: which instructions ran, and whether it called anything harmful."""
 
 import builtins
+import copyreg
 import inspect
 import sys
 import threading
@@ -16,7 +17,7 @@ import torch
 
 from stepgraph import torch_compat
 from stepgraph.skip.bytecode import whole_dict_loads
-from stepgraph.skip.harmless import is_harmless_call
+from stepgraph.skip.harmless import is_harmless_call, members
 from stepgraph.sources import locate
 
 BY_NAME = "getattr", "hasattr", "setattr", "delattr"
@@ -64,7 +65,7 @@ class Footprint:
         self.takes_any_name = False
         """The same, of an object that is not known."""
         self.entered: set[Callable[..., Any]] = set()
-        """Functions that trusted code has called."""
+        """Functions that trusted code, or Python itself, has called."""
         self.applies_functions = False
         """It called an autograd function that is written in Python."""
         self.harm: Unprovable | None = None
@@ -85,6 +86,9 @@ class Footprint:
             self.whole.add(id(first))
         elif name in SLOTS_BY_NAME and isinstance(first, str):
             self.names.add(first)
+        elif name == "__reduce_ex__":  # as `copy` calls it
+            self.whole.add(id(getattr(called, "__self__", first)))
+            self.entered.update(members(copyreg, "__newobj__ __newobj_ex__ _slotnames"))
         self.applies_functions |= name == "apply"
         culprit = None if is_harmless_call(called, first) else called
         if culprit is not None:
@@ -92,7 +96,12 @@ class Footprint:
             self.harm = Unprovable(f"the call of {shown}", "Move it out of the step.", locate())
 
 
-NAMED = types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodWrapperType
+NAMED = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodWrapperType,
+)
 
 
 @cache

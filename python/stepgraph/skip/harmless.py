@@ -65,6 +65,7 @@ TYPES = {
     ),
     *(types.SimpleNamespace, types.MappingProxyType, types.GeneratorType, types.MethodType),
     *(types.FunctionType, types.ModuleType, functools.partial, operator.itemgetter, re.Match),
+    weakref.ref,
     *(contextvars.ContextVar, type({}.keys()), type({}.values()), type({}.items()), typing.Generic),
     *(each for each in vars(itertools).values() if isinstance(each, type)),
     *(
@@ -74,18 +75,7 @@ TYPES = {
     ),
     *torch_compat.HARMLESS_TYPES,
 }
-READ_BY_NAME = (
-    {
-        str.format,
-        str.format_map,
-        object.__dir__,
-        object.__reduce_ex__,
-        object.__reduce__,
-        object.__getstate__,
-    }
-    if sys.version_info >= (3, 11)
-    else set()
-)
+READ_BY_NAME = {str.format, str.format_map, *members(object, "__dir__ __reduce__ __getstate__")}
 
 FUNCTIONS = {
     *members(

@@ -337,6 +337,7 @@ class Reach:
                 value = self._guard_key(cast(Any, function).__builtins__, name)
             self._follow_chain(value, name, attributes)
         for level, name in reads.imports:
+            self._add(harmless.members(sys.modules["_frozen_importlib"], "_handle_fromlist"), name)
             full = importlib.util.resolve_name(
                 "." * level + name, function.__globals__.get("__package__")
             )

@@ -161,3 +161,23 @@ def test_the_trainer_updates_outside_its_training_step(compile, device, tmp_path
     *updates, _ = trainer.state.log_history  # the last entry has timings
     log = [(each["loss"], each["grad_norm"], each["learning_rate"]) for each in updates]
     return log, outcome.global_step, outcome.training_loss, trainer.model.state_dict()
+
+
+@like_eager(ends="replayed")
+def test_t5_copies_its_configuration_in_each_call(compile, device):
+    import transformers
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=toy.WORDS, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).to(device)
+    optimizer = optim.SGD(model.parameters(), 0.01)
+
+    @compile
+    def run(words):
+        loss = model(words, labels=words).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return [run(toy.sentences(3, 9, device)) for _ in range(8)], model.state_dict()

@@ -1,5 +1,7 @@
 """Host code that changes nothing, and reads nothing that changes, is skipped."""
 
+import copy
+import weakref
 from functools import partial
 
 import torch
@@ -112,3 +114,36 @@ def test_skipping_resumes_after_a_change(compile, device):
     learner = Learner(device, nn.Dropout(0.3))
     run = compile(learner.step)
     return learner.train(run, learner.model.eval), learner.feed(run)
+
+
+class Settings:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+@replayed
+def test_a_copy_of_settings_that_the_caller_changes(compile, device):
+    learner = Learner(device)
+    settings = Settings(inner=Settings(scales=[1.0]), other=2.0)
+
+    def step(x, y):
+        own = copy.deepcopy(settings)
+        own.other += len(vars(own))
+        return learner.descend(mse_loss(learner.model(x), y) * own.inner.scales[-1] / own.other)
+
+    run = compile(step)
+    changes = (lambda: settings.inner.scales.append(0.5), lambda: setattr(settings, "unread", 1))
+    return [(learner.train(run, change), learner.feed(run)) for change in changes], settings.other
+
+
+@replayed
+def test_an_import_and_a_weak_reference(compile, device):
+    learner = Learner(device)
+
+    def step(x, y):
+        from torch.nn import functional
+
+        prediction = learner.model(x)
+        return learner.descend(functional.l1_loss(weakref.ref(prediction)(), y))
+
+    return learner.train(compile(step))
