@@ -53,6 +53,10 @@ cudaDataType_t data_type(const MatmulShape& shape) {
   return types.at(static_cast<size_t>(shape.element));
 }
 
+cudaDataType_t result_type(const MatmulShape& shape) {
+  return shape.adds ? CUDA_R_32F : data_type(shape);
+}
+
 cublasComputeType_t compute_type(const MatmulShape& shape) {
   return shape.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
@@ -62,17 +66,18 @@ std::vector<int32_t> algorithm_ids(const MatmulShape& shape) {
   const cudaDataType_t type = data_type(shape);
   std::vector<int32_t> ids(most_listed);
   int found = 0;
-  check(cublasLtMatmulAlgoGetIds(library(), compute_type(shape), CUDA_R_32F, type, type, type, type,
-                                 most_listed, ids.data(), &found));
+  check(cublasLtMatmulAlgoGetIds(library(), compute_type(shape), CUDA_R_32F, type, type,
+                                 result_type(shape), result_type(shape), most_listed, ids.data(),
+                                 &found));
   ids.resize(found);
   std::ranges::sort(ids, std::greater());
   return ids;
 }
 
-Layout make_layout(const MatmulShape& shape, const MatrixLayout& matrix, int64_t rows,
-                   int64_t columns) {
+Layout make_layout(const MatmulShape& shape, cudaDataType_t type, const MatrixLayout& matrix,
+                   int64_t rows, int64_t columns) {
   cublasLtMatrixLayout_t raw = nullptr;
-  check(cublasLtMatrixLayoutCreate(&raw, data_type(shape), matrix.by_rows ? columns : rows,
+  check(cublasLtMatrixLayoutCreate(&raw, type, matrix.by_rows ? columns : rows,
                                    matrix.by_rows ? rows : columns, matrix.leading));
   Layout layout(raw);
   if (shape.batch == 1) return layout;
@@ -103,8 +108,8 @@ Operation make_operation(const MatmulShape& shape) {
 }  // namespace
 
 std::string MatmulShape::key() const {
-  std::string text = fmt::format("{} {} {}x{}x{}x{} {} {}", static_cast<int>(element), tf32, batch,
-                                 rows, columns, depth, bias_alignment, relu);
+  std::string text = fmt::format("{} {} {}x{}x{}x{} {} {} {}", static_cast<int>(element), tf32,
+                                 batch, rows, columns, depth, bias_alignment, relu, adds);
   for (const MatrixLayout& matrix : {out, left, right}) {
     text += fmt::format(" {},{},{},{}", matrix.by_rows, matrix.leading, matrix.batch_stride,
                         matrix.alignment);
@@ -133,7 +138,7 @@ bool MatmulPlatform::is_faulty(int32_t algorithm, const MatmulShape& shape) cons
   if (algorithm != 66 || version >= 130300) return false;
   const bool has_tensor_memory = capability >= 100 && capability < 120;
   const int64_t leading = std::max({shape.out.leading, shape.left.leading, shape.right.leading});
-  const int64_t bytes = leading * (shape.element == Element::f32 ? 4 : 2);
+  const int64_t bytes = leading * (result_type(shape) == CUDA_R_32F ? 4 : 2);
   return has_tensor_memory || (capability == 90 && bytes > std::numeric_limits<int32_t>::max());
 }
 
@@ -151,9 +156,10 @@ struct Matmul::Descriptors {
 Matmul::Matmul(const MatmulShape& shape)
     : shape_(shape),
       descriptors_(std::make_unique<Descriptors>(Descriptors{
-          make_operation(shape), make_layout(shape, shape.out, shape.rows, shape.columns),
-          make_layout(shape, shape.left, shape.rows, shape.depth),
-          make_layout(shape, shape.right, shape.depth, shape.columns)})) {}
+          make_operation(shape),
+          make_layout(shape, result_type(shape), shape.out, shape.rows, shape.columns),
+          make_layout(shape, data_type(shape), shape.left, shape.rows, shape.depth),
+          make_layout(shape, data_type(shape), shape.right, shape.depth, shape.columns)})) {}
 
 Matmul::~Matmul() = default;
 
@@ -196,8 +202,9 @@ std::vector<MatmulAlgorithm> Matmul::suggestions(int most, std::optional<int32_t
   if (id) {
     set(setter, preference, CUBLASLT_MATMUL_PREF_SEARCH_MODE, CUBLASLT_SEARCH_LIMITED_BY_ALGO_ID);
     const cudaDataType_t type = data_type(shape_);
-    if (cublasLtMatmulAlgoInit(library(), compute_type(shape_), CUDA_R_32F, type, type, type, type,
-                               *id, &results[0].algo) != CUBLAS_STATUS_SUCCESS) {
+    if (cublasLtMatmulAlgoInit(library(), compute_type(shape_), CUDA_R_32F, type, type,
+                               result_type(shape_), result_type(shape_), *id,
+                               &results[0].algo) != CUBLAS_STATUS_SUCCESS) {
       return {};
     }
   }
@@ -225,9 +232,9 @@ void Matmul::launch(const MatmulAlgorithm& algorithm, const MatmulOperands& oper
   set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias);
   const auto chosen = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm.words);
   const float one = 1;
-  const float zero = 0;
+  const float kept = shape_.adds ? 1 : 0;
   check(cublasLtMatmul(library(), operation.get(), &one, operands.right, right.get(), operands.left,
-                       left.get(), &zero, operands.out, out.get(), operands.out, out.get(), &chosen,
+                       left.get(), &kept, operands.out, out.get(), operands.out, out.get(), &chosen,
                        operands.workspace, algorithm.workspace_bytes, stream));
 }
 

@@ -34,6 +34,7 @@ struct MatmulShape {
   MatrixLayout right;
   int bias_alignment = 0;  ///< 0 without a bias, which has an element for each column
   bool relu = false;
+  bool adds = false;  ///< to what `out` holds, which is then float32 whatever the factors are
 
   /// Equal where one choice of algorithm serves both.
   std::string key() const;

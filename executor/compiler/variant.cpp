@@ -18,6 +18,7 @@
 #include "stepgraph/graphs/pipeline/pipeline.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
+#include "stepgraph/graphs/run/stepwise.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/kernels/matmul.h"
 #include "stepgraph/support/error.h"
@@ -296,6 +297,7 @@ class Compilation {
       options.room = *room - (on_gpu() ? std::min(usual_workspaces, *room / 2) : 0);
     if (on_gpu() && !options.target.time) options.target = gpu_target(context_.device);
     if (on_gpu()) options.target.resident_threads = resident_threads();
+    options.target.evaluate = [&](const Program& part) { return evaluate(part, context_.device); };
     if (std::ranges::any_of(recorded.nodes,
                             [](const Node& node) { return node.math.deterministic; })) {
       options.target.time = nullptr;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/loops/depthwise.h"
 #include "stepgraph/graphs/lower/rules.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/operators.h"
@@ -25,7 +26,35 @@ bool uses_tensor_cores(const Node& convolution, const Target& target) {
          (type == DType::f32 && convolution.math.tf32_convolution && !target.is_cpu);
 }
 
+// A sequence of channels as an image of one row.
+View as_image(View view) {
+  view = lower::unsqueezed(view, 2);
+  view.strides[2] = view.sizes[3] * view.strides[3];
+  return view;
+}
+
+// ATen runs a convolution over sequences as one over images too, but only with the channels first.
+// With groups that is its faster way, unless a generated kernel may take over.
+void convolve_images(Node& node) {
+  enum : uint8_t { stride = 3, padding, dilation, output_padding = 7, groups };
+  const size_t first = has_trait(node.op, Trait::convolution_backward) ? 1 : 0;
+  const std::vector<int64_t> filter = own_calls::view_at(node, first + 1).sizes;
+  const int64_t count = *node.arguments[first + groups].get<int64_t>();
+  if (filter.size() != 3 || (count > 1 && (filter[1] > 1 || filter[2] > loops::most_taps))) return;
+  const auto lift = [](View& view) { view = view.sizes.size() == 3 ? as_image(view) : view; };
+  change_each_view(node.arguments, lift);
+  for (std::optional<View>& result : node.results) {
+    if (result) lift(*result);
+  }
+  for (const size_t place : {stride, padding, dilation, output_padding}) {
+    const int64_t neutral = place == stride || place == dilation ? 1 : 0;
+    const Argument along = own_calls::list_at(node, first + place).back();
+    node.arguments[first + place] = {Argument::List{{neutral}, along}};
+  }
+}
+
 bool takes_any_layout(const Node& node, bool loops_follow) {
+  if (convolves(node)) return own_calls::view_at(node, 0).sizes.size() == 4;
   if (has_trait(node.op, Trait::group_norm)) return loops_follow;
   return has_trait(node.op, Trait::keeps_channels_last) || lower::rule_for(node) != nullptr;
 }
@@ -68,7 +97,13 @@ void spread_from(const Rewriter& rewriter, int first, bool loops_follow,
     const int entry = waiting.back();
     waiting.pop_back();
     for (const Touch& touch : rewriter[entry].touches) {
-      const View& image = touch.view;
+      View image = touch.view;
+      const auto is_alike = [&](const Touch& other) {
+        const auto layout = layouts.find(other.view.buffer);
+        return layout != layouts.end() && layout->second.sizes == as_image(image).sizes;
+      };
+      if (image.sizes.size() == 3 && std::ranges::any_of(rewriter[entry].touches, is_alike))
+        image = as_image(image);
       if (layouts.contains(image.buffer) || !can_move(rewriter, image, loops_follow)) continue;
       layouts.emplace(image.buffer, channels_last(image));
       std::ranges::copy(rewriter.users(image.buffer), std::back_inserter(waiting));
@@ -80,6 +115,9 @@ void spread_from(const Rewriter& rewriter, int first, bool loops_follow,
 // pass "loops", group norm stays ATen's, and so keeps its layout.
 Program put_channels_last(Program program, const PassOptions& options) {
   if (std::ranges::none_of(program.nodes, convolves)) return program;
+  for (Node& node : program.nodes) {
+    if (convolves(node) && uses_tensor_cores(node, options.target)) convolve_images(node);
+  }
   const Rewriter rewriter(program);
   const bool loops_follow = std::ranges::count(options.disabled, "loops") == 0;
   std::map<int, View> layouts;

@@ -17,7 +17,6 @@ using own_calls::Depthwise;
 
 constexpr int64_t warps_each = 4;  // of a block, as in the device code
 constexpr int64_t largest_tile = 7;
-constexpr int64_t most_taps = 7;
 constexpr int64_t most_staged_bytes = 88 << 10;
 constexpr int64_t resident_blocks = 396;  // on a large GPU
 

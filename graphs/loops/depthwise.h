@@ -7,6 +7,8 @@
 
 namespace stepgraph::loops {
 
+inline constexpr int64_t most_taps = 7;  ///< along each side of a filter
+
 /// A call of own_calls::Depthwise.
 struct DepthwiseCall {
   static DepthwiseCall of(const Node& node);

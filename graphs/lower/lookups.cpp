@@ -85,7 +85,9 @@ class RowLookup {
     std::vector<bool> in_row(rows.sizes.size(), true);
     need(along + indexed <= in_row.size());
     std::fill_n(in_row.begin() + static_cast<ptrdiff_t>(along), indexed, false);
-    need(has_rows_along(rows, in_row) || distinct_elements(rows) < rows.numel());
+    constexpr int64_t few = 1 << 20;  // elements, which may as well be read across their memory
+    need(has_rows_along(rows, in_row) || distinct_elements(rows) < rows.numel() ||
+         rows.numel() <= few);
     return site.add_loop(rows, in_row);
   }
 

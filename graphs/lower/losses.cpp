@@ -99,7 +99,8 @@ void class_loss(Site& site) {
   const View& labels = site.tensor(1);
   const int64_t reduction = site.integer(3);
   const double ignored = site.number(4);
-  need(input.sizes.size() == 2 && labels.sizes.size() == 1 && !site.given(2));
+  need(input.sizes.size() >= 2 && !site.given(2));
+  const std::vector<bool> all(labels.sizes.size(), true);
   const DType wide = loops::widened(input.dtype);
   const View losses = reduction == none ? site.result(0) : site.temporary(wide, labels.sizes);
   const auto counted = [&](Builder& b) { return counts(b.load(labels), ignored).to(wide); };
@@ -107,11 +108,11 @@ void class_loss(Site& site) {
     fill(site, site.result(1), 0);
   } else {
     sum_over(
-        site, labels, {true}, [&](Builder& b) { return std::vector{counted(b)}; },
+        site, labels, all, [&](Builder& b) { return std::vector{counted(b)}; },
         [&](Builder& b, const std::vector<Value>& sums) { b.store(site.result(1), sums[0]); });
   }
 
-  Builder& rows = site.add_loop(input, {false, true});
+  Builder& rows = site.add_loop(input, only(input, 1));
   const Value label = rows.load(unsqueezed(labels, 1));
   rows.require(apply(Op::logical_or,
                      {rows.is_column(label), apply(Op::logical_not, {counts(label, ignored)})}));
@@ -120,7 +121,7 @@ void class_loss(Site& site) {
   if (reduction == none) return;
 
   sum_over(
-      site, labels, {true}, [&](Builder& b) { return std::vector{b.load(losses), counted(b)}; },
+      site, labels, all, [&](Builder& b) { return std::vector{b.load(losses), counted(b)}; },
       [&](Builder& b, const std::vector<Value>& sums) {
         b.store(site.result(0), reduction == mean ? sums[0] / sums[1] : sums[0]);
       });
@@ -128,11 +129,11 @@ void class_loss(Site& site) {
 
 void class_loss_backward(Site& site) {
   const View& result = site.result();
-  need(result.sizes.size() == 2 && site.tensor(2).sizes.size() == 1 && !site.given(3));
-  Builder& b = site.add_loop(result, {false, true});
+  need(result.sizes.size() >= 2 && !site.given(3));
+  Builder& b = site.add_loop(result, only(result, 1));
   const View& above = site.tensor(0);
   const Value label = b.load(unsqueezed(site.tensor(2), 1));
-  Value share = -b.load(unsqueezed(above, above.sizes.size()));
+  Value share = -b.load(above.sizes.empty() ? above : unsqueezed(above, 1));
   if (site.integer(4) == mean) share = share / b.load(site.tensor(6));
   share = where(counts(label, site.number(5)), share, share.like(0));
   b.store(result, where(apply(Op::eq, {b.column(), label}), share, share.like(0)));
@@ -148,6 +149,8 @@ const RegisterRules loss_table({
     {"binary_cross_entropy_with_logits", binary_cross_entropy},
     {"nll_loss_forward", class_loss},
     {"nll_loss_backward", class_loss_backward},
+    {"nll_loss2d_forward", class_loss},
+    {"nll_loss2d_backward", class_loss_backward},
 });
 
 }  // namespace

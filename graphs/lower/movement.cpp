@@ -1,5 +1,5 @@
 // Calls that fill, copy, join and pad.
-#include <cstdlib>
+#include <cmath>
 #include <utility>
 
 #include "stepgraph/graphs/lower/rules.h"
@@ -89,7 +89,24 @@ void roll(Site& site) {
   for (const auto& [to, from] : pieces) copy(site, to, from);
 }
 
+// Of whole numbers that the result's type holds, where all of ATen's kernels agree.
+Rule counting(std::optional<size_t> start, std::optional<size_t> step) {
+  return [=](Site& site) {
+    const View& result = site.result();
+    const double first = start ? site.number(*start) : 0;
+    const double stride = step ? site.number(*step) : 1;
+    const double reach = std::abs(first) + std::abs(stride) * static_cast<double>(result.numel());
+    need(result.sizes.size() == 1 && first == std::floor(first) && stride == std::floor(stride) &&
+         reach < 0x1p24 && size_of(result.dtype) >= 4);
+    Builder& builder = site.add_loop(result, {true});
+    builder.store(result, builder.column() * stride + first);
+  };
+}
+
 const RegisterRules movement_table({
+    {"arange", counting({}, {})},
+    {"arange.start", counting(0, {})},
+    {"arange.start_step", counting(0, 2)},
     {"zero", filled_with(0)},
     {"zeros", filled_with(0)},
     {"zeros_like", filled_with(0)},

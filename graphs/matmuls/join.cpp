@@ -36,11 +36,6 @@ bool is_joinable(const Node& node) {
          is_aligned(Matmul::out) && is_aligned(Matmul::left) && is_aligned(Matmul::right);
 }
 
-bool is_bare(const Node& matmul) {
-  return matmul.arguments[Matmul::bias].get<View>() == nullptr &&
-         !*matmul.arguments[Matmul::relu].get<bool>();
-}
-
 // What has to be equal in those that are joined.
 std::string settings_of(const Node& matmul) {
   return {matmul.arguments[Matmul::bias].get<View>() != nullptr ? 'b' : '-',
@@ -79,7 +74,7 @@ class Joiner {
     }
     for (const auto& entries : sharing(Matmul::left)) join(entries, more_columns);
     for (const auto& entries : sharing(Matmul::right)) {
-      if (is_bare(node(entries[0]))) join(entries, more_rows);
+      if (Matmul::is_bare(node(entries[0]))) join(entries, more_rows);
     }
     Program program = std::move(rewriter_).finish(order_);
     if (!has_copies_ || std::ranges::count(options.disabled, "fuse") > 0) return program;
@@ -120,7 +115,7 @@ class Joiner {
     const auto buffer_of = [](const fusion::Touch& touch) { return touch.view.buffer; };
     const int maker = *users.begin();
     if (users.size() != 2 || maker == reader || !rewriter_.is_private(load.buffer) ||
-        !is_joinable(node(maker)) || !is_bare(node(maker)) || load.dtype == DType::f16 ||
+        !is_joinable(node(maker)) || !Matmul::is_bare(node(maker)) || load.dtype == DType::f16 ||
         std::ranges::count(rewriter_[reader].touches, load.buffer, buffer_of) != 1)
       return -1;
     const View& out = view_at(node(maker), Matmul::out);

@@ -1,5 +1,5 @@
-// `stepgraph::matmul_`. Outside a capture, the first call of a shape times cuBLASLt's algorithms on
-// its operands. The choice is kept for the process, and on disk.
+// `stepgraph::matmul_` and `add_matmul_`. Outside a capture, the first call of a shape times
+// cuBLASLt's algorithms on its operands. The choice is kept for the process, and on disk.
 #include "stepgraph/kernels/matmul.h"
 
 #include <limits>
@@ -27,6 +27,7 @@ struct Tensors {
   at::Tensor right;
   at::Tensor bias;
   bool relu = false;
+  bool adds = false;
 };
 
 struct Choice {
@@ -49,18 +50,20 @@ MatrixLayout layout_of(const View& matrix) {
 
 MatmulShape shape_of(const Tensors& tensors, bool relu) {
   const View out = aligned_view(tensors.out);
-  const Element narrow = out.dtype == DType::f16 ? Element::f16 : Element::bf16;
-  return {.element = out.dtype == DType::f32 ? Element::f32 : narrow,
-          .tf32 = out.dtype == DType::f32 && current_math_mode().tf32_matmul && is_tf32_allowed(),
+  const View left = aligned_view(tensors.left);
+  const Element narrow = left.dtype == DType::f16 ? Element::f16 : Element::bf16;
+  return {.element = left.dtype == DType::f32 ? Element::f32 : narrow,
+          .tf32 = left.dtype == DType::f32 && current_math_mode().tf32_matmul && is_tf32_allowed(),
           .batch = out.sizes.size() == 3 ? out.sizes[0] : 1,
           .rows = out.sizes[out.sizes.size() - 2],
           .columns = out.sizes.back(),
           .depth = tensors.left.size(-1),
           .out = layout_of(out),
-          .left = layout_of(aligned_view(tensors.left)),
+          .left = layout_of(left),
           .right = layout_of(aligned_view(tensors.right)),
           .bias_alignment = tensors.bias.defined() ? alignment_of(aligned_view(tensors.bias)) : 0,
-          .relu = relu};
+          .relu = relu,
+          .adds = tensors.adds};
 }
 
 at::Tensor workspace_for(const MatmulAlgorithm& algorithm, const Tensors& tensors) {
@@ -107,7 +110,8 @@ std::vector<Choice> candidates(const Tensors& tensors) {
   return all;
 }
 
-Choice fastest(const Tensors& tensors) {
+Choice fastest(Tensors tensors) {
+  if (tensors.adds) tensors.out = at::zeros_like(tensors.out);
   Choice best;
   double least = std::numeric_limits<double>::infinity();
   for (const Choice& choice : candidates(tensors)) {
@@ -150,11 +154,23 @@ void run_matmul(const at::Tensor& out, const at::Tensor& left, const at::Tensor&
   if (relu && !choice.relu) out.relu_();
 }
 
+void add_matmul(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right) {
+  const c10::DeviceGuard guard(out.device());
+  const Tensors tensors{.out = out, .left = left, .right = right, .adds = true};
+  if (const Choice choice = out.is_cuda() ? choose(tensors) : Choice(); choice.found) {
+    launch(tensors, choice);
+  } else {
+    out.addmm_(left.to(at::kFloat), right.to(at::kFloat));
+  }
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
   library.def("matmul_(Tensor(a!) out, Tensor left, Tensor right, Tensor? bias, bool relu) -> ()",
               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &run_matmul));
+  library.def("add_matmul_(Tensor(a!) out, Tensor left, Tensor right) -> ()",
+              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &add_matmul));
 }
 
 }  // namespace stepgraph

@@ -31,6 +31,7 @@ constexpr std::array first_passes{
 };
 // These come last, so that all ranks order their collectives alike, whatever their shapes.
 constexpr std::array fusing_passes{
+    "attention-masks",
     "foreach",
     "draws",
     "patches",
@@ -47,7 +48,9 @@ constexpr std::array fusing_passes{
     "weight-casts",
     "fuse",
     "join-matmuls",
+    "chunk-rows",
     "rematerialize",
+    "stack-matmuls",
     "early-counts",
     "table-updates",
     "products",

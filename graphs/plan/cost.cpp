@@ -20,7 +20,7 @@ double operations(const Node& node, const std::vector<const View*>& views) {
   const auto is = [&](Trait trait) {
     return has_trait(node.op, trait) && std::ranges::none_of(views, &View::written);
   };
-  if (node.op == own_calls::Matmul::op)
+  if (node.op == own_calls::Matmul::op || node.op == own_calls::Matmul::adding_op)
     return 2 * numel(views[0]) * static_cast<double>(views[1]->sizes.back());
   if (is(Trait::matmul)) {
     if (views.size() < 2 || views.back()->sizes.empty()) return 0;
@@ -73,7 +73,8 @@ Cost cost_of(const Node& node) {
     cost.bytes *= *node.arguments.back().get<double>();
   }
   if (views.empty() || cost.operations > 0) return cost;
-  return {cost.bytes, operations(node, views), views[0]->dtype};
+  const View* typed = views[node.op == own_calls::Matmul::adding_op ? 1 : 0];
+  return {cost.bytes, operations(node, views), typed->dtype};
 }
 
 bool is_background(const Node& node) {

@@ -133,6 +133,19 @@ const std::unordered_map<std::string_view, std::vector<Trait>>& aten_traits() {
 
 }  // namespace
 
+const AttentionPlaces* attention_places(std::string_view op) {
+  static const std::unordered_map<std::string_view, AttentionPlaces> table{
+      {"aten::_scaled_dot_product_cudnn_attention", {3, 5, 6}},
+      {"aten::_scaled_dot_product_cudnn_attention_backward", {8, 13, 14, true}},
+      {"aten::_scaled_dot_product_efficient_attention", {3, 5, 6}},
+      {"aten::_scaled_dot_product_efficient_attention_backward", {4, 9, 11, true}},
+      {"aten::_scaled_dot_product_flash_attention_for_cpu", {5, 3, 4}},
+      {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", {8, 6, 7}},
+  };
+  const auto entry = table.find(op);
+  return entry != table.end() ? &entry->second : nullptr;
+}
+
 bool has_trait(std::string_view op, Trait trait) {
   constexpr std::string_view aten = "aten::";
   if (op.starts_with("profiler::")) return trait == bookkeeping;

@@ -3,6 +3,7 @@
 // no trait, and runs through ATen as it was recorded.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -36,6 +37,17 @@ enum class Trait : uint8_t {
   fused_attention,     ///< starts with the query, or its gradient, as [batch, heads, length, width]
   keeps_channels_last,  ///< has kernels for that layout, and gives its result in it
 };
+
+/// Where a call of fused attention, or of its backward, has its arguments.
+struct AttentionPlaces {
+  size_t mask = 0;
+  size_t dropout = 0;
+  size_t is_causal = 0;
+  bool needs_tensor = false;  ///< no mask is then an undefined one
+};
+
+/// Null for other calls, and for attention that takes no mask.
+const AttentionPlaces* attention_places(std::string_view op);
 
 /// `op` is a name such as `aten::add.Tensor`. All overloads have the same traits.
 bool has_trait(std::string_view op, Trait trait);

@@ -55,7 +55,13 @@ struct UpdateRows {
 
 struct Matmul {
   static constexpr std::string_view op = "stepgraph::matmul_";
+  /// The first three arguments. It adds the product to `out`, which is float32.
+  static constexpr std::string_view adding_op = "stepgraph::add_matmul_";
   enum : uint8_t { out, left, right, bias, relu };
+
+  static bool is_bare(const Node& call) {
+    return call.arguments[bias].get<View>() == nullptr && !*call.arguments[relu].get<bool>();
+  }
 };
 
 /// A depthwise convolution or one of its gradients, with the channels last in memory.

@@ -13,6 +13,8 @@ struct Target {
   /// Infinite where there is no room for that.
   using Timer =
       std::function<std::vector<double>(const std::vector<Node>&, const std::vector<Buffer>&)>;
+  /// Runs a program that has only temporaries, and gives the elements of its first output in order.
+  using Evaluator = std::function<std::vector<float>(const Program&)>;
 
   int most_cluster = 8;  ///< blocks; 1 before compute capability 9.0
   Timer time;            ///< without it, estimates decide
@@ -20,6 +22,7 @@ struct Target {
   bool is_cpu = false;
   /// How many the GPU holds at once, which decides what ATen draws for each element. 0 if unknown.
   int64_t resident_threads = 0;
+  Evaluator evaluate;  ///< without it, no value is known while compiling
 };
 
 }  // namespace stepgraph

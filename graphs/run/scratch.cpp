@@ -120,8 +120,8 @@ void prepare_calls(const Program& program, c10::Device device) {
 
   std::set<std::string> seen;
   for (const Node& node : program.nodes) {
-    if (node.op != own_calls::Matmul::op && !has_trait(node.op, Trait::convolution) &&
-        !has_trait(node.op, Trait::convolution_backward))
+    if (node.op != own_calls::Matmul::op && node.op != own_calls::Matmul::adding_op &&
+        !has_trait(node.op, Trait::convolution) && !has_trait(node.op, Trait::convolution_backward))
       continue;
     const Program single = alone(node, program.buffers);
     if (seen.insert(to_text(single)).second) on_scratch(single, device, Fill::numbers, call_once);

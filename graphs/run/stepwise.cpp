@@ -56,4 +56,12 @@ std::vector<c10::Storage> run_stepwise(const Program& program, std::vector<c10::
   return mapped(program.outputs, [&](const View& view) { return calls.storage(view.buffer); });
 }
 
+std::vector<float> evaluate(const Program& program, c10::Device device) {
+  const std::vector<c10::Storage> outputs =
+      run_stepwise(program, std::vector<c10::Storage>(program.buffers.size()), device, {});
+  const at::Tensor values =
+      tensor_on(outputs[0], program.outputs[0]).cpu().to(at::kFloat).contiguous();
+  return {values.const_data_ptr<float>(), values.const_data_ptr<float>() + values.numel()};
+}
+
 }  // namespace stepgraph

@@ -17,4 +17,7 @@ std::vector<c10::Storage> run_stepwise(const Program& program, std::vector<c10::
                                        c10::Device device,
                                        const std::vector<at::Generator>& generators);
 
+/// A `Target::Evaluator`.
+std::vector<float> evaluate(const Program& program, c10::Device device);
+
 }  // namespace stepgraph

@@ -135,3 +135,26 @@ def test_each_weight_has_one_loop_in_such_an_update(device):
     optimizer.step()
     program = stepgraph.compile(optimizer.step, (), disabled_passes=["batch"]).program()
     assert program.count("stepgraph::loops_") == len(weights)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_muons_matmuls_are_batched_over_weights_of_one_shape(device, seed):
+    torch.manual_seed(seed)
+    shapes = [(16, 48), (48, 16), (24, 24)] * (3 + seed) + [(16, 32), (12, 20)]
+    starts = [torch.randn(shapes[each], device=device) for each in torch.randperm(len(shapes))]
+
+    def update(compile):
+        weights = [nn.Parameter(torch.zeros_like(each)) for each in starts]
+        optimizer = torch.optim.Muon(weights, 1, nesterov=seed % 2 == 0)
+        for weight, gradient in zip(weights, starts, strict=True):
+            weight.grad = gradient.clone()
+        step = compile(optimizer.step)
+        for _ in range(4):
+            step()
+        return step, weights
+
+    run, ours = update(lambda step: stepgraph.compile(step, ()))
+    _, eagers = update(lambda step: step)
+    assert run.program().count("= aten::baddbmm") == 3 * 5 * 2
+    for weight, eager in zip(ours, eagers, strict=True):
+        assert (weight - eager).norm() <= 2**-4 * eager.norm()  # 15 matmuls, each rounded to bf16

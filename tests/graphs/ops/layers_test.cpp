@@ -1,9 +1,11 @@
-// Random layers that passes rewrite as a whole: convolutions, and matmuls that share an operand.
+// Random layers that passes rewrite as a whole: convolutions, attention, heads, and matmuls that
+// share an operand.
 #include <random>
 
 #include <torch/csrc/autograd/autograd.h>
 
 #include "stepgraph/executor/compile.h"
+#include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/tests/graphs/ops/emulator/emulator.h"
@@ -35,21 +37,24 @@ class RandomLayer {
 
   // The layer gets the leaves in `type`. Its result and gradients have to be at most twice as far
   // from float64's as eager's are. Returns the program.
-  Program compare(at::ScalarType type, const std::function<Tensor(const Tensors&)>& layer) const {
+  Program compare(at::ScalarType type, const std::function<Tensor(const Tensors&)>& layer,
+                  std::optional<int64_t> room = {}) const {
     const auto run = [&](at::ScalarType as) {
       const Tensors own =
           mapped(leaves_, [](auto& each) { return each.detach().requires_grad_(); });
       const Tensor result = layer(mapped(own, [&](const Tensor& each) { return each.to(as); }));
-      Tensors all = torch::autograd::grad({result.to(at::kDouble).sin().sum()}, own);
+      const Tensor loss = result.dim() == 0 ? result : result.to(at::kDouble).sin().sum();
+      Tensors all = torch::autograd::grad({loss}, own);
       all.push_back(result.detach());
       return all;
     };
     const MathModeGuard exact({});
-    Executor executor([&](const Inputs&) { return run(type); }, {},
-                      {.device = device_,
-                       .passes = {.disabled = {"products"}, .target = test::dice(seed_, 1)},
-                       .order_seed = seed_,
-                       .check = false});
+    Executor executor(
+        [&](const Inputs&) { return run(type); }, {},
+        {.device = device_,
+         .passes = {.disabled = {"products"}, .room = room, .target = test::dice(seed_, 1)},
+         .order_seed = seed_,
+         .check = false});
     const Tensors fused = executor.replay().outputs();
     const Tensors eager = run(type);
     const Tensors wanted = run(at::kDouble);
@@ -113,6 +118,87 @@ TEST(GeneratedKernels, OfDepthwiseConvolutionsHoldUnderEmulation) {
     const Program program = compare_depthwise(seed++, c10::kCPU);
     EXPECT_GT(count_of(program, own_calls::Depthwise::op), 0);
     EXPECT_TRUE(i > 0 || test::kernels_compile(program, 90));
+  }
+}
+
+TEST_P(RandomLayers, OverSequencesGetTheirChannelsLast) {
+  for (int seed = 0; seed < 12; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t stride = layer.one_of({1, 2});
+    const int64_t dilation = layer.one_of({1, 1, 3});
+    const int64_t taps = layer.one_of({3, 4, 7});
+    layer.add_leaf({layer.one_of({2, 3}), layer.one_of({33, 40}), 16});
+    layer.add_leaf({24, 16, layer.one_of({1, 3})}, 0.2);
+    layer.add_leaf({24});
+    layer.add_leaf({24, 1, taps}, 0.3);
+    layer.add_leaf({24, 8, 4}, 0.2);
+    const Program program = layer.compare(at::kBFloat16, [&](const Tensors& x) {
+      Tensor hidden = at::conv1d(x[0].mT(), x[1], x[2], stride, 2, dilation);
+      hidden = at::silu(seed % 2 == 0 ? at::group_norm(hidden, 4) : hidden);
+      hidden = at::conv1d(hidden, x[3], x[2], 1, taps - 1, 1, 24).tanh();
+      return at::conv_transpose1d(hidden, x[4], {}, 2, 1, seed % 3 == 0 ? 1 : 0);
+    });
+    EXPECT_EQ(count_of(program, own_calls::Depthwise::op), 3) << seed << to_text(program);
+  }
+}
+
+TEST_P(RandomLayers, OfPixelsWithLabelsFuseTheirLoss) {
+  for (int seed = 0; seed < 9; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t classes = layer.one_of({2, 5, 40});
+    const int64_t height = layer.one_of({1, 6, 33});
+    layer.add_leaf({3, classes, height, 10}, 2,
+                   seed % 2 == 0 ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast);
+    const Tensor labels = at::randint(-1, classes, {3, height, 10}, at::kLong).to(device());
+    const Program program = layer.compare(at::kFloat, [&](const Tensors& x) {
+      const Tensor steps = at::arange(-3, 2 * classes - 3, 2, x[0].options()).view({-1, 1, 1});
+      return at::cross_entropy_loss(x[0] + steps / classes, labels, {}, seed % 3, -1);
+    });
+    EXPECT_THAT(to_text(program), testing::Not(testing::ContainsRegex("= aten::(nll|arange)")));
+  }
+}
+
+TEST_P(RandomLayers, OfAttentionDropAMaskThatIsCausalOrEmpty) {
+  for (int seed = 0; seed < 10; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t length = layer.one_of({16, 27, 64});
+    for (int i = 0; i < 3; ++i) layer.add_leaf({2, 3, length, 32});
+    const Tensor shift = at::zeros({}, at::kLong).to(device());
+    enum : uint8_t { causal, empty, shifted, windowed, of_state };
+    const int kind = seed % 5;
+    const Program program = layer.compare(type_for(seed), [&](const Tensors& x) {
+      const Tensor places = at::arange(length, shift.options());
+      const Tensor ago = places.unsqueeze(1) - (kind == of_state ? places + shift : places);
+      const Tensor seen = ago >= (kind == empty ? -length : kind == shifted ? -1 : 0);
+      return at::scaled_dot_product_attention(x[0], x[1], x[2],
+                                              kind == windowed ? seen & (ago < 9) : seen);
+    });
+    const auto has_mask = [](const Node& node) {
+      const AttentionPlaces* places = attention_places(node.op);
+      return places != nullptr && node.arguments[places->mask].get<View>() != nullptr;
+    };
+    EXPECT_EQ(std::ranges::count_if(program.nodes, has_mask), kind < shifted ? 0 : 2) << seed;
+  }
+}
+
+TEST_P(RandomLayers, OfHeadsGoInChunksWhereMemoryIsShort) {
+  for (int seed = 0; seed < 12; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t words = layer.one_of({2048, 2051, 9000});
+    const int64_t length = layer.one_of({24, 40});
+    layer.add_leaf({8, length, 24});
+    layer.add_leaf({words, 24}, 0.2);
+    const Tensor labels = at::randint(-1, words, {8, length + 1}, at::kLong).to(device());
+    const Program program = layer.compare(
+        type_for(seed),
+        [&](const Tensors& x) {
+          const Tensor logits = at::linear(x[0], x[1]).flatten(0, 1);
+          const at::ScalarType wide = at::promote_types(logits.scalar_type(), at::kFloat);
+          return at::cross_entropy_loss(logits.to(wide), labels.slice(1, 1).flatten(), {}, 1, -1) *
+                 64;
+        },
+        0);
+    EXPECT_EQ(count_of(program, own_calls::Matmul::adding_op), 8) << seed << to_text(program);
   }
 }
 
