@@ -24,12 +24,13 @@ from library_models import LIBRARY_MODELS
 from small_models import ACTOR_CRITIC, PERCEPTRONS
 from timing import Entrant, Figures, Step, time_step
 from torch_peers import TORCH_PEERS
+from untuned_models import UNTUNED
 from workloads import WORKLOADS
 
 OURS = "stepfile"
 BEST = "best"
 CONTENDERS = [*TORCH_PEERS, BEST, "jax", OURS]
-MODELS = WORKLOADS | LIBRARY_MODELS | FIELD | PERCEPTRONS
+MODELS = WORKLOADS | LIBRARY_MODELS | FIELD | UNTUNED | PERCEPTRONS
 SMALL = [*PERCEPTRONS, ACTOR_CRITIC]
 JAX_WORKLOADS = ("mlp", "gpt-11m", "gpt2-124m")
 # One pair compiles nothing, and the other compiles the same kernels.
@@ -190,7 +191,11 @@ def print_report(card: str, results: Results, contenders: list[str]) -> None:
 
 def names_from(choices: list[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        groups = {"small": SMALL, "field": [*FIELD]} if ACTOR_CRITIC in choices else {}
+        groups = (
+            {"small": SMALL, "field": [*FIELD], "untuned": [*UNTUNED]}
+            if ACTOR_CRITIC in choices
+            else {}
+        )
         given = (name for word in text.split(",") for name in groups.get(word, [word]))
         names = list(dict.fromkeys(given))
         for name in names:
@@ -208,6 +213,7 @@ def parse_arguments() -> argparse.Namespace:
         type=names_from([*MODELS, ACTOR_CRITIC]),
         default=",".join(WORKLOADS),
         help=f"also {', '.join(LIBRARY_MODELS)}; `field` or any of {', '.join(FIELD)}; "
+        f"`untuned` or any of {', '.join(UNTUNED)}; "
         f"`small` or any of {', '.join(SMALL)} (default: %(default)s)",
     )
     parser.add_argument(
