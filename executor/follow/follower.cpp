@@ -88,6 +88,7 @@ class Follower::Session {
     current_follower = nullptr;
     follower_.stream_.reset();
     follower_.constants_ = {};
+    follower_.host_work_ = {};
   }
 
   Session(const Session&) = delete;

@@ -17,6 +17,7 @@
 
 #include "stepgraph/executor/common/stats.h"
 #include "stepgraph/executor/follow/condition.h"
+#include "stepgraph/executor/follow/host_work.h"
 #include "stepgraph/executor/follow/rank_agreement.h"
 #include "stepgraph/executor/follow/rehearsal.h"
 #include "stepgraph/executor/follow/segment_cache.h"
@@ -138,6 +139,7 @@ class Follower {
   void on_call(Request& request);
   void take_stock_collective(Request& request);
   bool take_uploads(Request& request);
+  void run_on_host(Request& request);
   void defer(Request& request, const KnownCall& known, const Description& given);
   void run_read(Request& request, const KnownCall* known, const Description& description);
   std::optional<bool> read_ahead(const at::Tensor& flag, const std::string& what);
@@ -196,13 +198,13 @@ class Follower {
   bool has_parts_ = false;
   std::shared_ptr<Part> first_part_;  // the one that the tape began with
   std::exception_ptr refusal_;        // the step may turn it into another exception, or swallow it
-  StorageMap<bool> constants_;        // only if it is strict
+  HostWork host_work_;
+  StorageMap<bool> constants_;  // only if it is strict
 
   // For the parts that are being recorded.
   int recorders_ = 0;
   size_t recorded_since_ = 0;   // the entry at which the latest began
   size_t earliest_answer_ = 0;  // the first entry that an answered read depended on
-  std::vector<c10::Storage> literals_;
   std::vector<Update> updates_;
   std::vector<Condition> conditions_;
 };

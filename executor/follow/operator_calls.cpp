@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "stepgraph/executor/follow/bad_indices.h"
 #include "stepgraph/executor/follow/request.h"
@@ -81,7 +82,8 @@ void Follower::on_call(Request& request) {
   }
   switch (facts.kind) {
     case Kind::literal:
-      if (recorders_ > 0) literals_.push_back(request.stack.back().toTensor().storage());
+      if (const at::Tensor& made = request.stack.back().toTensor(); is_plain_tensor(made))
+        host_work_.add_literal(made);
       [[fallthrough]];
     case Kind::view:
       return request.run();
@@ -115,11 +117,7 @@ void Follower::on_call(Request& request) {
   }
   if (description->elsewhere || (facts.is_collective && description->on_host))
     return run_eagerly(request, "on another device");
-  if (!description->on_device) {
-    if (is_on_tape(request)) flush();
-    if (!facts.allocates || !UnseenReads::in_constructor()) note_break(facts.name + " on the host");
-    return request.run();
-  }
+  if (!description->on_device) return run_on_host(request);
   if (device().is_cuda() && !enter_stream())
     return run_eagerly(request, "inside the step's own capture");
   if (const char* oddity = description->oddity) {
@@ -152,6 +150,20 @@ void Follower::on_call(Request& request) {
         return run_eagerly(request, "on a tensor that is not aligned");
       defer(request, *known, *description);
   }
+}
+
+void Follower::run_on_host(Request& request) {
+  if (is_on_tape(request)) flush();
+  if (request.facts.allocates && UnseenReads::in_constructor()) return request.run();
+  HostDraws::Call call{request.op, {request.arguments().begin(), request.arguments().end()}};
+  bool is_covered = false;
+  // Host code may catch what it throws.
+  const auto note = c10::make_scope_exit([&] {
+    if (!is_covered) note_break(request.facts.name + " on the host");
+  });
+  request.run();
+  if (!request.op.schema().returns().empty()) call.result = request.stack.back();
+  is_covered = host_work_.note(request.facts, std::move(call));
 }
 
 // On the tape it is waited for where it is issued. Beside messages that could deadlock, and the
@@ -193,14 +205,16 @@ bool Follower::take_uploads(Request& request) {
   const bool copies = request.facts.name == "aten::copy_";
   const bool to_gpu = converts && arguments[3].isDevice() && arguments[3].toDevice().is_cuda();
   if (converts ? !(self.is_cpu() && to_gpu) : !self.is_cuda()) return false;
-  const auto note = [&] {
+  const bool of_literals = host_work_.has_only_literals(arguments);
+  const auto note = [&](const at::Tensor& made, bool is_new) {
+    if (of_literals && is_new) return host_work_.add_literal(made);
     if (!UnseenReads::in_constructor()) note_break("an upload");
   };
   if (converts || (copies && arguments[1].toTensor().is_cpu() && !tape_.has(storage_in(self)))) {
     if (is_on_tape(request)) flush();
     enter_stream();
-    note();
     request.run();
+    note(request.stack.back().toTensor(), converts);
     return true;
   }
   bool has_mask = false;
@@ -211,8 +225,10 @@ bool Follower::take_uploads(Request& request) {
     const bool stays = !tensor.is_cpu() || (has_mask && tensor.dim() == 0);
     has_mask = has_mask || tensor.scalar_type() == at::kBool;
     if (stays) return value;
-    note();
-    return tensor.to(self.device(), tensor.scalar_type(), copies && arguments[2].toBool());
+    at::Tensor made =
+        tensor.to(self.device(), tensor.scalar_type(), copies && arguments[2].toBool());
+    note(made, true);
+    return made;
   };
   for (c10::IValue& value : arguments.subspan(1)) {
     if (!value.isList()) {
@@ -232,7 +248,8 @@ void Follower::defer(Request& request, const KnownCall& known, const Description
     split("a change of torch's settings", "Set them before the step.");
   if (known.draws > 0 && !tape_.admits(*known.generator))
     split("a new seed", "Seed before the step.");
-  if (given.reads_host_number) note_break("a number in a tensor on the host");
+  if (given.reads_host_number && !host_work_.has_only_literals(request.arguments()))
+    note_break("a number in a tensor on the host");
 
   // The tape keeps a small shared tensor as it is now. With any other, the graph ends here.
   bool ends_graph = tape_.mark().entries >= most_on_tape;

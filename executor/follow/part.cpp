@@ -141,6 +141,9 @@ bool Part::conditions_hold(const Tape& tape) const {
 bool Part::takes_its_branches(Follower& follower, std::span<const at::Tensor> arguments) {
   const auto lock = Follower::lock_tapes();
   if (!fits(arguments)) return false;
+  bool draws_alike = false;
+  draws_.repeat([&] { return !(draws_alike = true); });
+  if (!draws_alike) return false;
   return checks_.empty() || (bind(arguments) && (device_.is_cpu() || follower.enter_stream()) &&
                              !has_aliases() && conditions_hold(follower.tape_));
 }
@@ -214,13 +217,14 @@ std::optional<Part::Results> Part::launch(Follower& follower,
     return std::nullopt;
   take_counts();
   std::optional<std::vector<c10::Storage>> kept;
-  {
+  const auto run = [&] {
     const DispatchHook::Suspend unseen;
     if (segment_->is_evicted) segment_ = follower.cache().find(segment_->trace);
     follower.history_.note_write(segment_->unguarded_write);
     kept = follower.cache().run_graph(*segment_, bound_, {});
-  }
-  if (!kept) return std::nullopt;
+    return kept.has_value();
+  };
+  if (!draws_.repeat(run)) return std::nullopt;
   for (const Follower::Update& update : updates_) {
     if (update.gated) follower.history_.note_gate(update.gated);
   }
@@ -246,7 +250,8 @@ std::optional<Part::Results> Part::replay(Follower& follower,
 std::optional<Part::Results> Part::append(Follower& follower,
                                           std::span<const at::Tensor> arguments) {
   const auto lock = Follower::lock_tapes();
-  if (!checks_.empty() && follower.recorders_ > 0) return std::nullopt;  // those need to see them
+  if ((!checks_.empty() || !draws_.empty()) && follower.recorders_ > 0)
+    return std::nullopt;  // those need to see them
   if (runs_alone_ && follower.tape_.empty() && (device_.is_cpu() || follower.enter_stream())) {
     if (std::optional<Results> results = launch(follower, arguments)) {
       follower.course_.taped += static_cast<int64_t>(length());
@@ -269,7 +274,8 @@ std::optional<Part::Results> Part::append(Follower& follower,
       std::ranges::any_of(updates_, has_counts_on_tape) ||
       (device_.is_cuda() && !follower.enter_stream()) || !follower.tape_.admits(trace.settings) ||
       !std::ranges::all_of(generators_, [&](auto& each) { return follower.tape_.admits(each); }) ||
-      (!checks_.empty() && (has_aliases() || !conditions_hold(follower.tape_)))) {
+      (!checks_.empty() && (has_aliases() || !conditions_hold(follower.tape_))) ||
+      !draws_.repeat([] { return true; })) {
     return std::nullopt;
   }
   follower.course_.waits += std::ssize(checks_);

@@ -122,6 +122,7 @@ class Part : public std::enable_shared_from_this<Part> {
   std::vector<c10::Storage> literals_;
   std::vector<at::Generator> generators_;
   std::vector<Check> checks_;
+  HostDraws draws_;
   std::vector<Bump> bumps_;
   std::vector<Follower::Update> updates_;
   std::vector<std::pair<int, Made>> gradients_;  // by source
@@ -167,7 +168,6 @@ class PartRecorder {
   void find_externals(const Tape::Stretch& stretch);
   void add_check(const Condition& condition, const Tape::Stretch& stretch);
   Part::Made describe(const at::Tensor& tensor, bool is_saved);
-  bool is_literal(const c10::StorageImpl* storage) const;
   void note_effects();
 
   Follower& follower_;
@@ -175,6 +175,7 @@ class PartRecorder {
   int64_t breaks_;
   size_t updates_;
   size_t conditions_;
+  size_t draws_;
   size_t outer_answer_;
   std::shared_ptr<Part> part_ = std::make_shared<Part>();
   const char* obstacle_ = nullptr;

@@ -30,8 +30,10 @@ PartRecorder::PartRecorder(Follower& follower, const std::vector<at::Tensor>& ar
       breaks_(follower.course_.breaks),
       updates_(follower.updates_.size()),
       conditions_(follower.conditions_.size()),
+      draws_(follower.host_work_.draws().size()),
       outer_answer_(std::exchange(follower.earliest_answer_, std::numeric_limits<size_t>::max())) {
   ++follower.recorders_;
+  follower.host_work_.begin_part();
   follower.recorded_since_ = mark_.entries;
   part_->modes_ = Modes::current();
   part_->device_ = follower.device();
@@ -58,7 +60,6 @@ PartRecorder::~PartRecorder() {
   follower_.earliest_answer_ = std::min(follower_.earliest_answer_, outer_answer_);
   if (--follower_.recorders_ > 0) return;
   follower_.updates_.clear();
-  follower_.literals_.clear();
   follower_.conditions_.clear();
 }
 
@@ -115,7 +116,7 @@ void PartRecorder::find_externals(const Tape::Stretch& stretch) {
     }
     if (!external.places.empty()) continue;
     // What the code builds from the host's values alone is the same each time.
-    if (buffer.written || !is_literal(window.storage))
+    if (buffer.written || !follower_.host_work_.is_literal(stretch.held[i]))
       throw Obstacle{"a tensor that the code does not reach through its variables"};
     part_->literals_.push_back(stretch.held[i]);
   }
@@ -132,13 +133,6 @@ void PartRecorder::add_check(const Condition& condition, const Tape::Stretch& st
       ++i;
     check.places.emplace_back(i, shift(i));
   }
-}
-
-bool PartRecorder::is_literal(const c10::StorageImpl* storage) const {
-  return storage->resizable() &&
-         std::ranges::any_of(follower_.literals_, [&](const c10::Storage& each) {
-           return each.unsafeGetStorageImpl() == storage;
-         });
 }
 
 Part::Made PartRecorder::describe(const at::Tensor& tensor, bool is_saved) {
@@ -160,7 +154,7 @@ Part::Made PartRecorder::describe(const at::Tensor& tensor, bool is_saved) {
     made.view.offset -= source.storage_offset();
     return made;
   }
-  if (is_saved && is_literal(storage_of(tensor))) {
+  if (is_saved && follower_.host_work_.is_literal(tensor.storage())) {
     part_->sources_.push_back({tensor, Appearance::of(tensor), {}, tensor.storage()});
     return {Kind::source, static_cast<int>(part_->sources_.size()) - 1};
   }
@@ -223,6 +217,7 @@ std::variant<std::shared_ptr<Part>, Reason> PartRecorder::finish(
     find_externals(stretch);
     for (const Condition& condition : std::span(follower_.conditions_).subspan(conditions_))
       add_check(condition, stretch);
+    part_->draws_ = HostDraws(std::span(follower_.host_work_.draws()).subspan(draws_));
     for (const c10::Storage& storage : stretch.kept)
       kept_.emplace(storage.unsafeGetStorageImpl(), kept_.size());
     is_owned_.resize(kept_.size());

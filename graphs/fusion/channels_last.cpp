@@ -90,6 +90,18 @@ bool can_move(const Rewriter& rewriter, const View& image, bool loops_follow) {
   });
 }
 
+// A tensor that a call sees just as it sees a moved image is such an image too, in whatever shape.
+View image_of(const View& view, const fusion::Entry& call, const std::map<int, View>& layouts) {
+  if (view.sizes.size() == 4 && is_plain(view)) return view;
+  for (const Touch& other : call.touches) {
+    const auto layout = layouts.find(other.view.buffer);
+    if (layout != layouts.end() && other.view.sizes == view.sizes &&
+        other.view.strides == view.strides && layout->second.numel() == view.numel())
+      return contiguous_view(view.buffer, view.dtype, layout->second.sizes);
+  }
+  return view;
+}
+
 // Goes from a call to all that it can reach through images, and adds those buffers' layouts.
 void spread_from(const Rewriter& rewriter, int first, bool loops_follow,
                  std::map<int, View>& layouts) {
@@ -97,13 +109,7 @@ void spread_from(const Rewriter& rewriter, int first, bool loops_follow,
     const int entry = waiting.back();
     waiting.pop_back();
     for (const Touch& touch : rewriter[entry].touches) {
-      View image = touch.view;
-      const auto is_alike = [&](const Touch& other) {
-        const auto layout = layouts.find(other.view.buffer);
-        return layout != layouts.end() && layout->second.sizes == as_image(image).sizes;
-      };
-      if (image.sizes.size() == 3 && std::ranges::any_of(rewriter[entry].touches, is_alike))
-        image = as_image(image);
+      const View image = image_of(touch.view, rewriter[entry], layouts);
       if (layouts.contains(image.buffer) || !can_move(rewriter, image, loops_follow)) continue;
       layouts.emplace(image.buffer, channels_last(image));
       std::ranges::copy(rewriter.users(image.buffer), std::back_inserter(waiting));

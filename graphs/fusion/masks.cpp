@@ -40,7 +40,7 @@ std::optional<Program> made_from_nothing(const Program& program, const View& vie
 }
 
 Mask kind_of(const Program& program, View mask, int place, const Target& target) {
-  constexpr float hiding = -1e30;  // libraries take a type's lowest number for minus infinity
+  constexpr float hiding = -65504;  // which torch takes for minus infinity under cuDNN
   const size_t rank = mask.sizes.size();
   if (rank < 2 || !loops::is_floating(mask.dtype)) return Mask::other;
   for (size_t i = 0; i + 2 < rank; ++i) {

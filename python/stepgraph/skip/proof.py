@@ -22,9 +22,9 @@ from stepgraph.skip.values import Arguments, Template
 
 MOST_SKIPS = 128
 MOST_REMEMBERED = 1024
-FREE_TRIES = range(10, 13)
+FREE_TRIES = {start + more for start in (10, 40, 160) for more in range(3)}
 """Among many shapes, skips are hit too seldom at first to pay for more proofs. So each kind of call
-gets a try these times that it has come, whatever the debt."""
+gets a try these times that it has come, whatever the debt, unless all proofs have failed."""
 
 
 class NotYet(Exception):  # noqa: N818
@@ -220,9 +220,8 @@ class Prover:
         if seen is None or any(each() is None for each in seen) or footprint.is_busy():
             return False
         self._times[signature] += 1
-        self._is_free = (
-            self._wait >= 0 and self.obstacle is None and self._times[signature] in FREE_TRIES
-        )
+        has_hope = self.obstacle is None or self.proofs > 0
+        self._is_free = self._wait >= 0 and has_hope and self._times[signature] in FREE_TRIES
         return self._wait < 0 or self._is_free
 
     def forget(self, signature: Hashable) -> None:
