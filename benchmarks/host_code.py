@@ -100,52 +100,65 @@ def one_workload(name: str, ways: list[str]) -> None:
         del training, function, executor, step, outside
 
 
-def train_bert(lengths: list[int], compiled: bool, rows: int = 16) -> tuple[float, float]:
-    """The milliseconds a batch, compiling included, and the MiB held at the end."""
-    import transformers
+class Bert:
+    """BERT-base, trained on padded batches of any length."""
 
-    gc.collect()
-    torch.manual_seed(0)
-    model = transformers.BertForSequenceClassification(transformers.BertConfig()).cuda().train()
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
+    def __init__(self, compiled: bool, rows: int = 16) -> None:
+        import transformers
 
-    def step(ids: Tensor, mask: Tensor, labels: Tensor) -> Any:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=ids, attention_mask=mask, labels=labels).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+        gc.collect()
+        torch.manual_seed(0)
+        model = transformers.BertForSequenceClassification(transformers.BertConfig()).cuda().train()
+        optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
 
-    run: Any = stepgraph.compile(step) if compiled else step
-    start = time.perf_counter()
-    for count, length in enumerate(lengths):
-        if count % 1000 == 999:
-            print(f"{count} batches took {time.perf_counter() - start:.1f} s", flush=True)
-        ends = torch.randint(1, length, (rows, 1), device="cuda")
-        mask = torch.arange(length, device="cuda") < ends
-        ids = torch.randint(30000, (rows, length), device="cuda")
-        loss = run(ids, mask.long(), torch.randint(2, (rows,), device="cuda"))
-    float(loss)
-    seconds = time.perf_counter() - start
-    if compiled:
-        print(run.stats())
-    return seconds / len(lengths) * 1e3, reserved_mib()
+        def step(ids: Tensor, mask: Tensor, labels: Tensor) -> Any:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(input_ids=ids, attention_mask=mask, labels=labels).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        self.step: Any = stepgraph.compile(step) if compiled else step
+        self.rows = rows
+
+    def seconds_for(self, lengths: list[int]) -> float:
+        start = time.perf_counter()
+        for length in lengths:
+            ends = torch.randint(1, length, (self.rows, 1), device="cuda")
+            mask = torch.arange(length, device="cuda") < ends
+            ids = torch.randint(30000, (self.rows, length), device="cuda")
+            loss = self.step(ids, mask.long(), torch.randint(2, (self.rows,), device="cuda"))
+        float(loss)
+        return time.perf_counter() - start
 
 
 def many_lengths(batches: int) -> None:
     lengths = random.Random(0).choices(range(10, 130, 2), k=batches)
-    train_bert(lengths[:10], False)  # eager is timed without its own costs for a new length
-    print("10 of the lengths, eager: {:.1f} ms".format(*train_bert(lengths[:10] * 15, False)))
-    print("60 lengths, compiled: {:.1f} ms, {:.0f} MiB".format(*train_bert(lengths, True)))
-    print("the longest alone: {1:.0f} MiB".format(*train_bert([max(lengths)] * 20, True)))
+    bert, seconds = Bert(True), 0.0
+    for start in range(0, batches, 500):
+        seconds += bert.seconds_for(part := lengths[start : start + 500])
+        print(f"{start + len(part)} batches took {seconds:.1f} s. {bert.step.stats()}", flush=True)
+    print(f"60 lengths, compiled: {seconds / batches * 1e3:.1f} ms, {reserved_mib():.0f} MiB")
+    del bert
+    (bert := Bert(True)).seconds_for([max(lengths)] * 20)
+    print(f"the longest alone: {reserved_mib():.0f} MiB")
+    bert = Bert(False)
+    bert.seconds_for(lengths[:10])  # eager is timed without its own costs for a new length
+    print(f"10 of the lengths, eager: {bert.seconds_for(lengths[:10] * 10) * 10:.1f} ms")
 
 
 def new_lengths() -> None:
+    """The two take turns, so that a change in the machine's speed meets both."""
     lengths = random.Random(0).sample(range(8, 408), 330)
-    train_bert(lengths[:30], False, 4)
-    print("no length recurs, eager: {:.1f} ms".format(*train_bert(lengths[30::2], False, 4)))
-    print("no length recurs, compiled: {:.1f} ms".format(*train_bert(lengths[31::2], True, 4)))
+    eager, compiled = Bert(False, 4), Bert(True, 4)
+    eager.seconds_for(lengths[:30])
+    turns = [
+        (eager.seconds_for([first]), compiled.seconds_for([second]))
+        for first, second in zip(lengths[30::2], lengths[31::2], strict=True)
+    ]
+    for name, seconds in zip(("eager", "compiled"), zip(*turns, strict=True), strict=True):
+        print(f"no length recurs, {name}: {statistics.mean(seconds) * 1e3:.1f} ms")
 
 
 def under_trainer(steps: int) -> None:

@@ -20,13 +20,23 @@ constexpr int64_t small_bytes = 64 << 10;  // a launch costs more than loading t
 std::vector<View> loads_of(const Loop& loop) {
   std::vector<View> loads;
   for (const Instruction& value : loop.values) {
-    if (value.op == Op::load) loads.push_back(value.view);
+    if (value.op == Op::load || value.op == Op::gather) loads.push_back(value.view);
   }
   return loads;
 }
 
-bool is_cheap(const Loop& loop) {
-  if (loop.columns != 0 || loop.effects.size() != 1 ||
+// It reads each row of its tables several times over, as a graph network does for its edges.
+bool only_repeats_rows(const Loop& loop, const Rewriter& rewriter) {
+  const auto suits = [&](const Instruction& value) {
+    return value.op != Op::gather ||
+           (4 * value.view.numel() <= loop.elements &&
+            rewriter.buffer(value.view.buffer).role != Buffer::Role::outside);
+  };
+  return loop.has(Op::gather) && !loop.reduces_rows() && std::ranges::all_of(loop.values, suits);
+}
+
+bool is_cheap(const Loop& loop, const Rewriter& rewriter) {
+  if ((loop.columns != 0 && !only_repeats_rows(loop, rewriter)) || loop.effects.size() != 1 ||
       loop.values.size() > most_recomputed_values || loop.effects[0].op != Op::store ||
       !is_plain(loop.effects[0].view)) {
     return false;
@@ -42,6 +52,7 @@ bool is_cheap(const Loop& loop) {
 std::optional<Loop> seen_through(Loop producer, const View& wanted) {
   const View& stored = producer.effects[0].view;
   if (wanted.dtype != stored.dtype || wanted.extent() > stored.extent()) return std::nullopt;
+  if (producer.columns != 0 && wanted != stored) return std::nullopt;
   producer.effects.clear();
   if (!producer.change_places([&](const View& view) { return composed(wanted, view); }))
     return std::nullopt;
@@ -61,7 +72,9 @@ std::optional<Loop> with_inlined(const Loop& consumer, const Loop& producer) {
       (consumer.elements > producer.elements && producer.has(Op::bernoulli))) {
     return std::nullopt;
   }
-  Loop loop{.elements = consumer.elements, .columns = consumer.columns};
+  if (producer.columns != 0 && consumer.columns != 0 && consumer.columns != producer.columns)
+    return std::nullopt;
+  Loop loop{.elements = consumer.elements, .columns = std::max(consumer.columns, producer.columns)};
   const auto compute = [&](const View& view) -> std::optional<int> {
     if (view.buffer != store.view.buffer) return std::nullopt;
     const std::optional<Loop> part = seen_through(producer, view);
@@ -115,7 +128,7 @@ void recompute(Rewriter& rewriter, int producer, bool keep_scopes) {
 Program recompute_values(Program program, const PassOptions& options) {
   Rewriter rewriter(std::move(program));
   for (int entry = 0; entry < rewriter.size(); ++entry) {
-    if (rewriter[entry].loop && is_cheap(*rewriter[entry].loop))
+    if (rewriter[entry].loop && is_cheap(*rewriter[entry].loop, rewriter))
       recompute(rewriter, entry, options.keep_scopes);
   }
   return std::move(rewriter).finish();

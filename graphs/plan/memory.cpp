@@ -30,13 +30,14 @@ struct Unit {
 class Placer {
  public:
   Placer(const Program& program, Schedule& schedule, const Survey& survey, const Segments& existing,
-         const Budgets& budgets)
+         const Budgets& budgets, bool as_on_one_stream = false)
       : program_(program),
         schedule_(schedule),
         survey_(survey),
         progress_(schedule),
         heaps_{Heap(existing[value_region], budgets[value_region], progress_.origin()),
                Heap(existing[workspace_region], budgets[workspace_region], progress_.origin())},
+        as_on_one_stream_(as_on_one_stream),
         members_(program.buffers.size()),
         plan_{.segments = existing} {
     plan_.buffers.resize(program.buffers.size());
@@ -94,6 +95,8 @@ class Placer {
   int stream() const { return schedule_.stream_of[node_]; }
 
   Heap::Block take(Region region, int64_t bytes) {
+    if (as_on_one_stream_)
+      return heaps_[region].take(bytes, Progress(schedule_.streams.size(), node_), true);
     return heaps_[region].take(bytes, progress_.now(), stream() == 0);
   }
 
@@ -139,6 +142,7 @@ class Placer {
   const Survey& survey_;
   ProgressKeeper progress_;
   std::array<Heap, 2> heaps_;
+  bool as_on_one_stream_;  // whatever waits that takes
   std::vector<Member> members_;
   std::vector<Unit> units_;
   std::vector<std::vector<int>> temporaries_;  // those that each node uses
@@ -176,7 +180,12 @@ MemoryPlan place_memory(const Program& program, Schedule& schedule, const Survey
     budgets[region] += margin;
     spare -= margin;
   }
-  return Placer(program, schedule, survey, existing, budgets).run();
+  const Schedule given = schedule;
+  MemoryPlan plan = Placer(program, schedule, survey, existing, budgets).run();
+  // Other places leave other gaps, which no budget foresees.
+  if (plan.bytes() <= std::max(schedule.room.value_or(INT64_MAX), least.bytes())) return plan;
+  schedule = given;
+  return Placer(program, schedule, survey, existing, {}, true).run();
 }
 
 int64_t bytes_on_one_stream(const Program& program) {

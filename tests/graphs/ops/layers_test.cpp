@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "stepgraph/executor/compile.h"
+#include "stepgraph/graphs/loops/call.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/mapped.h"
@@ -199,6 +200,27 @@ TEST_P(RandomLayers, OfHeadsGoInChunksWhereMemoryIsShort) {
         },
         0);
     EXPECT_EQ(count_of(program, own_calls::Matmul::adding_op), 8) << seed << to_text(program);
+  }
+}
+
+TEST_P(RandomLayers, OfWeightedEdgesGatherAgainInBackward) {
+  for (int seed = 0; seed < 9; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t nodes = layer.one_of({7, 40});
+    const int64_t edges = nodes * layer.one_of({4, 9});
+    layer.add_leaf({nodes, layer.one_of({1, 4}), layer.one_of({10, 32})});
+    layer.add_leaf({edges, 1, 1}, 0.3);
+    const Tensor ends = at::randint(nodes, {2, edges}, at::kLong).to(device());
+    const Program program = layer.compare(type_for(seed), [&](const Tensors& x) {
+      const Tensor messages = x[0].tanh().index_select(0, ends[0]) * x[1];
+      return at::zeros_like(x[0]).index_add(0, ends[1], messages);
+    });
+    const auto gathers_twice = [](const Node& node) {
+      return std::ranges::any_of(loops::loops_of(node), [](const loops::Loop& loop) {
+        return std::ranges::count(loop.values, loops::Op::gather, &loops::Instruction::op) > 1;
+      });
+    };
+    EXPECT_TRUE(std::ranges::any_of(program.nodes, gathers_twice)) << seed << to_text(program);
   }
 }
 

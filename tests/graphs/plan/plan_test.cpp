@@ -18,9 +18,10 @@ using testing::HasSubstr;
 constexpr int64_t mebibyte = 1 << 20;
 
 Plan make_plan(Program program, const StreamOptions& options, const Survey& survey = {},
-               const Segments& existing = {}) {
+               const Segments& existing = {}, std::optional<int64_t> room = {}) {
   Plan plan{std::move(program)};
   plan.schedule = schedule_streams(plan.program, options);
+  plan.schedule.room = room;
   plan.memory = place_memory(plan.program, plan.schedule, survey, existing);
   return plan;
 }
@@ -154,7 +155,8 @@ std::vector<Tenant> tenants_of(const Plan& plan, const Survey& survey) {
 TEST(Memory, IsSharedOnlyBetweenUsesThatTheScheduleOrders) {
   test::check_property(
       1, 150,
-      [](const std::vector<std::array<uint8_t, 4>>& calls, uint8_t streams, bool join, bool reuse) {
+      [](const std::vector<std::array<uint8_t, 4>>& calls, uint8_t streams, bool join, bool reuse,
+         bool is_tight) {
         Program program;
         Survey survey;
         for (const auto [first, second, size, scratch] : calls) {
@@ -168,7 +170,11 @@ TEST(Memory, IsSharedOnlyBetweenUsesThatTheScheduleOrders) {
         if (join && calls.size() > 4) program.joins = {{4, 1, 3}};
         const Segments existing =
             reuse ? Segments{{{mebibyte, 64 * mebibyte}, {mebibyte}}} : Segments();
-        Plan plan = make_plan(program, {.max_streams = streams % 8 + 1}, survey, existing);
+        const int64_t least =
+            make_plan(program, {.topology = Topology::serial}, survey, existing).memory.bytes();
+        Plan plan = make_plan(program, {.max_streams = streams % 8 + 1}, survey, existing,
+                              is_tight ? std::optional(least) : std::nullopt);
+        RC_ASSERT(!is_tight || plan.memory.bytes() <= least);
 
         ProgressKeeper progress(plan.schedule);
         for (size_t node = 0; node < calls.size(); ++node) {
