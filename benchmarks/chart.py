@@ -1,18 +1,13 @@
-"""Draws a race's `--json` file as an SVG chart of each contender's speed, with the peer's as 1."""
+"""Draws the `--json` files of races as an SVG chart of stepgraph's speed, with the peer's as 1."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS
-
 PEER = "best"
-BARS = {
-    PEER: ("#9aa4ae", "torch.compile, max-autotune, in one CUDA graph"),
-    "stepfile": ("#1f7a4d", "stepgraph"),
-}
-WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 96, 130, 58, 17, 12
+OURS = "stepfile", "stepgraph"
+WIDTH, LEFT, RIGHT, TOP, BAR, GAP = 720, 96, 190, 52, 17, 10
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
@@ -25,28 +20,36 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
     )
 
 
-def draw(race: dict[str, Any]) -> str:
-    rows = {name: row for name, row in race["results"].items() if name in WORKLOADS}
-    fastest = max(row[PEER]["us"] / row[bar]["us"] for row in rows.values() for bar in BARS)
-    height = TOP + len(rows) * (len(BARS) * BAR + GAP)
-    title = f"Training steps a second on an {race['device']}, relative to the best peer"
+def times_in(race: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    """The peer's microseconds and stepgraph's, by workload."""
+    return {
+        name: (row[PEER]["us"], (row.get(OURS[0]) or row[OURS[1]])["us"])
+        for name, row in race["results"].items()
+    }
+
+
+def draw(races: list[dict[str, Any]]) -> str:
+    groups = list(map(times_in, races))
+    unit = (WIDTH - LEFT - RIGHT) / max(a / b for group in groups for a, b in group.values())
+    height = TOP + sum(len(group) * BAR + GAP for group in groups)
+    title = f"Training steps a second on an {races[0]['device']}"
     parts = [box(0, 0, WIDTH, height, "#fff"), text(LEFT, 20, title, ' font-weight="bold"')]
-    for place, (colour, label) in enumerate(BARS.values()):
-        x = LEFT + 360 * place
-        parts += [box(x, 32, 12, 12, colour), text(x + 18, 43, label)]
     y = TOP
-    for name, row in rows.items():
-        parts.append(text(LEFT - 8, y + BAR + 4, name, ' text-anchor="end"'))
-        for bar, (colour, _) in BARS.items():
-            us = row[bar]["us"]
-            speed = row[PEER]["us"] / us
-            length = (WIDTH - LEFT - RIGHT) * speed / fastest
-            label = f"{us:,.{1 if us < 100 else 0}f} &#181;s"
-            if bar != PEER:
-                label = f'<tspan font-weight="bold">{speed:.2f}&#215;</tspan> {label}'
-            parts += [box(LEFT, y, length, BAR - 2, colour), text(LEFT + length + 6, y + 12, label)]
+    for group in groups:
+        for name, (peer, ours) in group.items():
+            speed = peer / ours
+            label = f'<tspan font-weight="bold">{speed:.2f}&#215;</tspan> {ours:,.0f} &#181;s'
+            parts += [
+                text(LEFT - 8, y + 12, name, ' text-anchor="end"'),
+                box(LEFT, y, unit * speed, BAR - 3, "#1f7a4d" if speed >= 1 else "#b3541e"),
+                text(LEFT + unit * max(speed, 1) + 6, y + 12, label),
+            ]
             y += BAR
         y += GAP
+    parts += [
+        box(LEFT + unit, TOP - 20, 1, height - TOP + 14, "#1f2328"),
+        text(LEFT + unit + 6, TOP - 10, "torch.compile in one CUDA graph"),
+    ]
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">'
@@ -56,13 +59,15 @@ def draw(race: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("race", type=Path, help=f"of a race with --peers {','.join(BARS)}")
+    parser.add_argument("races", type=Path, nargs="+", help=f"with {PEER}, and {' or '.join(OURS)}")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
+    if args.chart.suffix != ".svg":
+        parser.error(f"the last argument is the chart, and {args.chart} does not end in .svg")
     try:
-        chart = draw(json.loads(args.race.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{args.race} is no race with --peers {','.join(BARS)}: {error!r}")
+        chart = draw([json.loads(each.read_bytes()) for each in args.races])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        parser.error(f"each race needs {PEER}, and {' or '.join(OURS)}: {error!r}")
     args.chart.write_text(chart)
 
 

@@ -21,16 +21,16 @@ import torch
 import stepfile
 from field_models import FIELD
 from library_models import LIBRARY_MODELS
+from other_models import OTHERS
 from small_models import ACTOR_CRITIC, PERCEPTRONS
 from timing import Entrant, Figures, Step, time_step
 from torch_peers import TORCH_PEERS
-from untuned_models import UNTUNED
 from workloads import WORKLOADS
 
 OURS = "stepfile"
 BEST = "best"
 CONTENDERS = [*TORCH_PEERS, BEST, "jax", OURS]
-MODELS = WORKLOADS | LIBRARY_MODELS | FIELD | UNTUNED | PERCEPTRONS
+MODELS = WORKLOADS | LIBRARY_MODELS | FIELD | OTHERS | PERCEPTRONS
 SMALL = [*PERCEPTRONS, ACTOR_CRITIC]
 JAX_WORKLOADS = ("mlp", "gpt-11m", "gpt2-124m")
 # One pair compiles nothing, and the other compiles the same kernels.
@@ -192,7 +192,7 @@ def print_report(card: str, results: Results, contenders: list[str]) -> None:
 def names_from(choices: list[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         groups = (
-            {"small": SMALL, "field": [*FIELD], "untuned": [*UNTUNED]}
+            {"small": SMALL, "field": [*FIELD], "others": [*OTHERS]}
             if ACTOR_CRITIC in choices
             else {}
         )
@@ -213,7 +213,7 @@ def parse_arguments() -> argparse.Namespace:
         type=names_from([*MODELS, ACTOR_CRITIC]),
         default=",".join(WORKLOADS),
         help=f"also {', '.join(LIBRARY_MODELS)}; `field` or any of {', '.join(FIELD)}; "
-        f"`untuned` or any of {', '.join(UNTUNED)}; "
+        f"`others` or any of {', '.join(OTHERS)}; "
         f"`small` or any of {', '.join(SMALL)} (default: %(default)s)",
     )
     parser.add_argument(

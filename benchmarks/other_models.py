@@ -1,4 +1,4 @@
-"""Three steps of other families than the field's. No pass has been tuned on them."""
+"""Three steps of other families than the field's, which show how far the gains carry."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def graph(nodes: int = 20_000) -> tuple[Tensor, ...]:
     return torch.randn(nodes, 64), edges, torch.randint(10, (nodes,))
 
 
-UNTUNED = {
+OTHERS = {
     "bart": Workload(
         Translator,
         lambda: (torch.randint(3, 50_000, (16, 256)), torch.randint(3, 50_000, (16, 128))),
