@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/torch_compat/dispatch_hook.h"
@@ -26,9 +27,11 @@ bool HostDraws::repeat(c10::function_ref<bool()> go_on) const {
   };
   const GeneratorState before =
       unseen([] { return GeneratorState::of(at::detail::getDefaultCPUGenerator()); });
-  if (unseen([&] { return std::ranges::all_of(calls_, comes_out_alike); }) && go_on()) return true;
-  unseen([&] { before.restore(); });
-  return false;
+  auto go_back = c10::make_scope_exit([&] { unseen([&] { before.restore(); }); });
+  if (!unseen([&] { return std::ranges::all_of(calls_, comes_out_alike); }) || !go_on())
+    return false;
+  go_back.release();
+  return true;
 }
 
 HostWork::Source HostWork::source_of(const c10::Storage& storage) const {
@@ -73,7 +76,17 @@ bool HostWork::note(const OperatorFacts& facts, HostDraws::Call call) {
       return false;
     origins_.set(made.storage(), {part_, is_drawn});
   }
-  if (is_drawn) draws_.push_back(std::move(call));
+  if (!is_drawn) return true;
+  // Host code may yet reshape its own in place.
+  const auto set_apart = [](c10::IValue& value) {
+    if (!value.isTensor()) return;
+    const at::Tensor& tensor = value.toTensor();
+    if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number())
+      value = tensor_on(tensor.storage(), view_of(tensor, 0));
+  };
+  std::ranges::for_each(call.arguments, set_apart);
+  set_apart(call.result);
+  draws_.push_back(std::move(call));
   return true;
 }
 

@@ -40,7 +40,8 @@ std::optional<Program> made_from_nothing(const Program& program, const View& vie
 }
 
 Mask kind_of(const Program& program, View mask, int place, const Target& target) {
-  constexpr float hiding = -65504;  // which torch takes for minus infinity under cuDNN
+  // Torch itself takes the first for minus infinity in 16 bits, and people write -1e9 for it.
+  const float hiding = loops::is_half(mask.dtype) && !target.is_cpu ? -65504 : -9e8;
   const size_t rank = mask.sizes.size();
   if (rank < 2 || !loops::is_floating(mask.dtype)) return Mask::other;
   for (size_t i = 0; i + 2 < rank; ++i) {

@@ -50,7 +50,8 @@ TEST_F(WorkOnTheHost, MayOnlyBranchOnADraw) {
 }
 
 TEST_F(WorkOnTheHost, DrawsAgainAndGoesBackForAnotherBranch) {
-  const bool branch = read(call("aten::lt", "Scalar", {draw(), 0.5})).toBool();
+  const IValue drawn = call("aten::rand", "", {std::vector<int64_t>{1}});
+  const bool branch = read(call("aten::lt", "Scalar", {drawn.toTensor().squeeze_(), 0.5})).toBool();
   ASSERT_TRUE(is_covered);
   const HostDraws draws(work.draws());
   for (int seed = 0; seed < 16; ++seed) {

@@ -66,3 +66,8 @@ def whole_dict_loads(code: CodeType) -> dict[int, str | None]:
             is_variable = before.opname in ("LOAD_FAST", "LOAD_DEREF") and not each.is_jump_target
             found |= dict.fromkeys(offsets, before.argval if is_variable else None)
     return found
+
+
+def passes_one_argument(code: CodeType, offset: int) -> bool:
+    """Of the call at this offset."""
+    return code.co_code[offset : offset + 2] == bytes((dis.opmap["CALL"], 1))

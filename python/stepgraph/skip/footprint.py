@@ -7,6 +7,7 @@ import sys
 import threading
 import types
 import typing
+import weakref
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,8 @@ from typing import Any
 import torch
 
 from stepgraph import torch_compat
-from stepgraph.skip.bytecode import whole_dict_loads
-from stepgraph.skip.harmless import is_harmless_call, members
+from stepgraph.skip.bytecode import passes_one_argument, whole_dict_loads
+from stepgraph.skip.harmless import defining_class, is_harmless_call, members
 from stepgraph.sources import locate
 
 BY_NAME = "getattr", "hasattr", "setattr", "delattr"
@@ -87,8 +88,11 @@ class Footprint:
         elif name in SLOTS_BY_NAME and isinstance(first, str):
             self.names.add(first)
         elif name == "__reduce_ex__":  # as `copy` calls it
-            self.whole.add(id(getattr(called, "__self__", first)))
-            self.entered.update(members(copyreg, "__newobj__ __newobj_ex__ _slotnames"))
+            owner = getattr(called, "__self__", first)
+            if defining_class(type(owner), name) is object:
+                self.whole.add(id(owner))
+                self.entered.update(members(copyreg, "__newobj__ __newobj_ex__ _slotnames"))
+                return
         self.applies_functions |= name == "apply"
         culprit = None if is_harmless_call(called, first) else called
         if culprit is not None:
@@ -201,6 +205,8 @@ class Watch:
             return monitoring.DISABLE
         if is_python:
             self._asks_driver = called.__code__ in ASKING_DRIVER
+            return None
+        if called is weakref.ref and passes_one_argument(code, offset):  # and so no callback
             return None
         self._in_callback = True
         try:

@@ -65,7 +65,6 @@ TYPES = {
     ),
     *(types.SimpleNamespace, types.MappingProxyType, types.GeneratorType, types.MethodType),
     *(types.FunctionType, types.ModuleType, functools.partial, operator.itemgetter, re.Match),
-    weakref.ref,
     *(contextvars.ContextVar, type({}.keys()), type({}.values()), type({}.items()), typing.Generic),
     *(each for each in vars(itertools).values() if isinstance(each, type)),
     *(
@@ -75,7 +74,11 @@ TYPES = {
     ),
     *torch_compat.HARMLESS_TYPES,
 }
-READ_BY_NAME = {str.format, str.format_map, *members(object, "__dir__ __reduce__ __getstate__")}
+READ_BY_NAME = {
+    str.format,
+    str.format_map,
+    *members(object, "__dir__ __reduce__ __reduce_ex__ __getstate__"),
+}
 
 FUNCTIONS = {
     *members(

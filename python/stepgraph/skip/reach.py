@@ -99,6 +99,7 @@ class Reach:
         self._names = frozenset(self.reads.names)
         self._keys: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._explained: set[types.CodeType] = set()
+        self._weak: list[tuple[Any, Any]] = []
         self._via: dict[int, Any] = {}
         self._arrivals: collections.Counter[int] = collections.Counter()
         self._groups = {id(each): each for each in groups}
@@ -126,6 +127,10 @@ class Reach:
                 self._visit(value, via)
             if len(self.objects) + len(self._waiting) > MOST_OBJECTS:
                 raise Unprovable(f"the size of `{via}`", line=self.reads.line_using(via))
+        # A guard holds what it compares, so it would keep such an object from ending.
+        for reference, via in self._weak:
+            if id(reference()) not in self.objects:
+                raise Unprovable(f"the weak reference in `{via}`", line=self.reads.line_using(via))
         for code in self._footprint.ran.keys() - self._explained:
             raise Unprovable(f"the callback {code.co_name}", line=line_of(code))
         for fields, keys in self._keys.values():
@@ -206,7 +211,10 @@ class Reach:
             self._follow_call(functools.partial(value.get, MISSING), via)
             self._add(gc.get_referents(value), via)
         elif kind is weakref.ref:
-            self._follow_call(value, via)
+            if value() is None or issubclass(type(value()), type | torch.optim.Optimizer):
+                self._follow_call(value, via)
+            else:
+                self._weak.append((value, via))
         elif getattr(kind, "is_compiled_step", False):
             self._add([getattr(value, "__wrapped__", None)], via)
             if hasattr(kind, "OWN_FIELDS"):  # the user may keep attributes on it, as on a function
@@ -343,6 +351,8 @@ class Reach:
             )
             for each in {full, full.partition(".")[0]}:
                 self._add([self._guard_key(sys.modules, each)], name)
+            for each in code.co_names:  # `from` looks there for what its module lacks
+                self._add([self._guard_key(sys.modules, f"{full}.{each}")], each)
 
     def _follow_chain(self, value: Any, name: str, attributes: list[str]) -> None:
         """A module that is only passed through is not searched for all the other names."""

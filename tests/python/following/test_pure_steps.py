@@ -147,3 +147,21 @@ def test_an_import_and_a_weak_reference(compile, device):
         return learner.descend(functional.l1_loss(weakref.ref(prediction)(), y))
 
     return learner.train(compile(step))
+
+
+@like_eager
+def test_an_object_that_the_step_knows_weakly_ends(compile, device):
+    learner, members = Learner(device), [Settings(), Settings()]
+    known = weakref.WeakSet(members)
+    return learner.train(compile(learner.scaled_step(lambda: len(known))), members.pop), len(known)
+
+
+@like_eager
+def test_a_weak_reference_calls_back(compile, device):
+    learner, ended = Learner(device), []
+
+    def step(x, y):
+        reference = weakref.ref(Settings(), ended.append)
+        return learner.step(x, y), reference() is None
+
+    return learner.train(compile(step)), len(ended)
