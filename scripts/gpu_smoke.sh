@@ -22,7 +22,7 @@ python=(
 # cuDNN's convolutions and attention.
 verify() { for name in resnet18 gpt-11m; do build/stepgraph verify "configs/$name.yaml" || return; done; }
 
-jobs=$((($(nproc) + 3) / 4))
+jobs=$((($(scripts/jobs.sh) + 3) / 4))
 pids=()
 scripts/shards.sh $((2 * jobs)) "$(IFS=:; echo "${cpp[*]}")" &
 pids+=($!)

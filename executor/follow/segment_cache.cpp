@@ -26,6 +26,7 @@ constexpr size_t most_optimised_at_once = 48;
 constexpr int64_t times_that_repay = 1000;
 
 constexpr int64_t fragment_times = 8;
+constexpr int64_t times_to_optimise_a_fragment = 128;
 
 constexpr size_t most_graphs = 256;
 constexpr size_t most_segments = 2048;
@@ -90,6 +91,11 @@ class Undo {
   std::vector<GeneratorState> generators_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_;
 };
+
+// The eager work beside a fragment takes most of the step's time, so optimising gains little.
+bool is_early_for(const Segment& segment, const SegmentCache::Hints& hints) {
+  return hints.is_fragment && segment.times < times_to_optimise_a_fragment;
+}
 
 int64_t total_of(const std::vector<int64_t>& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
@@ -240,7 +246,8 @@ void SegmentCache::note(Segment& segment, const TraceArguments& arguments) {
   }
 }
 
-bool SegmentCache::wants_another_graph(Segment& segment) const {
+bool SegmentCache::wants_another_graph(Segment& segment, const Hints& hints) const {
+  if (segment.is_plain_for_now && !is_early_for(segment, hints)) return true;
   if (!segment.is_optimised && !segment.needs_real_ranks && segment.times >= times_that_repay)
     return true;
   if (segment.times < segment.review_at) return false;
@@ -345,9 +352,10 @@ void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, co
     if (arguments.numbers[i] != segment.numbers[i]) segment.varies[i] = true;
   }
   const std::vector<int> inputs = choose_inputs(segment, arguments, hints);
-  segment.is_optimised =
-      !segment.needs_real_ranks && (segment.is_optimised || segment.times >= times_that_repay ||
-                                    (segment.times > 1 && optimises_at_once(segment.trace)));
+  segment.is_plain_for_now = !segment.is_optimised && is_early_for(segment, hints);
+  segment.is_optimised = !segment.needs_real_ranks && !segment.is_plain_for_now &&
+                         (segment.is_optimised || segment.times >= times_that_repay ||
+                          (segment.times > 1 && optimises_at_once(segment.trace)));
   // One that is compiled the first time that it comes is looked at again the second time.
   if (segment.times > 1) segment.review_at = std::max(first_review, 2 * segment.times);
   CompileOptions options = options_;
@@ -436,7 +444,7 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
   const bool is_due = hints.is_fragment ? segment.times >= fragment_times
                                         : segment.times > 1 || hints.compile_at_once;
   if (!segment.failure.empty() || (!fits && !is_due)) return {};
-  const bool wants_graph = !fits || segment.review_at == 0 || wants_another_graph(segment);
+  const bool wants_graph = !fits || segment.review_at == 0 || wants_another_graph(segment, hints);
   if (wants_graph || !segment.graph->is_ready()) queue_.drain();
   try {
     if (wants_graph) compile(segment, arguments, hints);

@@ -40,8 +40,9 @@ struct Segment : std::enable_shared_from_this<Segment> {
   std::vector<bool> varies;
   std::unique_ptr<SegmentGraph> graph;
   bool is_optimised = false;
-  int64_t review_at = 0;  ///< the time at which its inputs are next looked over
-  std::string failure;    ///< why it has no graph
+  bool is_plain_for_now = false;  ///< as a fragment
+  int64_t review_at = 0;          ///< the time at which its inputs are next looked over
+  std::string failure;            ///< why it has no graph
 };
 
 class SegmentCache {
@@ -89,7 +90,7 @@ class SegmentCache {
 
  private:
   void note(Segment& segment, const TraceArguments& arguments);
-  bool wants_another_graph(Segment& segment) const;
+  bool wants_another_graph(Segment& segment, const Hints& hints) const;
   std::vector<int> choose_inputs(Segment& segment, const TraceArguments& arguments,
                                  const Hints& hints) const;
   bool optimises_at_once(const Trace& trace);

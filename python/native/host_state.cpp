@@ -5,6 +5,9 @@
 
 #include "stepgraph/python/native/binding.h"
 
+// It has to come after Python.h.
+#include <structmember.h>
+
 namespace stepgraph::python {
 namespace {
 
@@ -125,6 +128,17 @@ class HostState {
     if (found == members.end()) return false;
     add_field(function, reinterpret_cast<Own*>(function.ptr())->*found->second);
     return true;
+  }
+
+  // One of the `__slots__` of its class. Returns what that holds, or None.
+  py::object add_slot(const py::object& instance, const py::object& slot) {
+    const auto* own = reinterpret_cast<PyMemberDescrObject*>(slot.ptr());
+    if (!Py_IS_TYPE(slot.ptr(), &PyMemberDescr_Type) || own->d_member->type != T_OBJECT_EX ||
+        PyObject_TypeCheck(instance.ptr(), own->d_common.d_type) == 0)
+      throw py::type_error("That is no slot of this object.");
+    add_field(instance, *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(instance.ptr()) +
+                                                      own->d_member->offset));
+    return fields_.back().value ? fields_.back().value : py::none();
   }
 
   // Of one that is written in Python.
@@ -275,6 +289,7 @@ void bind_host_state(py::module_& module) {
       .def("add_cell", &HostState::add_cell)
       .def("add_call", &HostState::add_call)
       .def("add_function_field", &HostState::add_function_field)
+      .def("add_slot", &HostState::add_slot)
       .def("add_class", &HostState::add_class)
       .def("add_instance", &HostState::add_instance)
       .def("holds", &HostState::holds)

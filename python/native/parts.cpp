@@ -109,6 +109,8 @@ void bind_parts(py::module_& module) {
            [](Part& self, size_t update, const std::vector<double>& settings) {
              self.set_settings(update, settings);
            })
+      .def("fits", [](const Part& self,
+                      const py::sequence& tensors) { return self.fits(joined(tensors, nullptr)); })
       .def("takes_its_branches",
            [](Part& self, Follower& follower, const py::sequence& tensors) {
              const TensorVector arguments = joined(tensors, nullptr);

@@ -20,12 +20,19 @@ from torch import Tensor
 from stepgraph.errors import CompileError
 from stepgraph.skip.bytecode import nested_in
 from stepgraph.skip.harmless import CONSTANTS
-from stepgraph.skip.reach import MISSING, WRAPPERS, slot_of
+from stepgraph.skip.reach import MISSING, WRAPPERS
 from stepgraph.sources import Owner, locate, owner_of
 from stepgraph.torch_compat import awaits_static_graph
 
 MOST_OBJECTS = 2_000_000
 MOST_COPIED_BYTES = 1 << 26
+
+
+def slot_of(descriptor: Any, instance: Any) -> Any:
+    try:
+        return descriptor.__get__(instance)
+    except AttributeError:
+        return MISSING
 
 
 def is_users(module: Any) -> bool:

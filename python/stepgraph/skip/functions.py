@@ -6,7 +6,7 @@ from typing import Any
 from stepgraph import _native
 from stepgraph.skip import footprint
 from stepgraph.skip.footprint import Unprovable
-from stepgraph.skip.proof import Prover, Run, Skip, signature_of
+from stepgraph.skip.proof import Prover, Run, Skip, fitting, signature_of
 from stepgraph.skip.values import Arguments
 
 
@@ -33,7 +33,8 @@ class FunctionPart:
             return self.unskipped(arguments, options)
         self.calls += 1
         given = Arguments(arguments, options)
-        for skip in prover.skips.get(given.key, ()):
+        skips = prover.skips.get(given.key, ())
+        for skip in fitting(skips, given.tensors) if len(skips) > 1 else skips:
             if skip.holds(given) and (
                 made := skip.part.append(prover.follower, given.tensors, None)
             ):

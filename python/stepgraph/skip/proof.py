@@ -279,6 +279,11 @@ class Prover:
             self.charge(4)
 
 
+def fitting(skips: Sequence[Skip], tensors: Sequence[Tensor]) -> list[Skip]:
+    """Among many, the shapes rule most out sooner than the host's state would."""
+    return [each for each in skips if each.part.fits(tensors)]
+
+
 def signature_of(given: Arguments) -> Hashable:
     return given.key, *(
         (each.shape if not each.is_nested else None, each.dtype) for each in given.tensors

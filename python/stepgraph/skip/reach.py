@@ -79,13 +79,6 @@ def is_constant(value: Any) -> bool:
     )
 
 
-def slot_of(descriptor: Any, instance: Any) -> Any:
-    try:
-        return descriptor.__get__(instance)
-    except AttributeError:
-        return MISSING
-
-
 class Reach:
     def __init__(self, footprint: Footprint, roots: Iterable[Any], groups: Iterable[Any]) -> None:
         """`groups` are those of optimizers whose updates take their settings anew in each call."""
@@ -278,8 +271,8 @@ class Reach:
         self._visit_own_fields(value)
         for each in filter(harmless.is_written_in_python, kind.__mro__):
             for name, slot in vars(each).items() if "__slots__" in vars(each) else ():
-                if type(slot) is SLOT_FIELDS:
-                    self._follow_call(functools.partial(slot_of, slot, value), name)
+                if type(slot) is SLOT_FIELDS and slot.__objclass__ is each:
+                    self._add([self.state.add_slot(value, slot)], name)
 
     def _visit_dict(self, value: dict[Any, Any], via: Any) -> None:
         if value is sys.modules:

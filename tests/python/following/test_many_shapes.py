@@ -5,8 +5,10 @@ import random
 import torch
 from torch import nn
 
+import stepgraph
 from following.harness import like_eager
 from following.learner import STRETCH, Learner
+from stepgraph.skip.proof import Skip
 
 
 def on_rows(compile, device, sizes, **options):
@@ -68,3 +70,33 @@ def test_the_number_of_dimensions_and_of_arguments_changes(compile, device):
     run = compile(lambda *parts: sum(model(part).detach().mean(0) for part in parts))
     calls = [[(4,)], [(1, 4)], [(4, 4)], [(4, 1, 4)], [(4, 4), (4, 4)]]
     return [run(*(torch.randn(shape).to(device) for shape in call)) for call in calls * 6]
+
+
+def test_a_graph_beside_new_shapes_is_optimised_late(device):
+    weight = torch.randn(4, 4, device=device)
+
+    def step(x):
+        total = x.sum(0)
+        for _ in range(10):
+            total = (total @ weight).tanh()
+        return total
+
+    run = stepgraph.compile(step)
+    for rows in range(2, 40):
+        torch.testing.assert_close(run(x := torch.randn(rows, 4, device=device)), step(x))
+    assert "It is plain" in run.explain(0)
+    for _ in range(4):
+        run(x)
+    assert "compared with eager" in run.explain()
+
+
+def test_the_hosts_state_is_checked_once_among_many_shapes(device, monkeypatch):
+    run = stepgraph.compile(lambda x: x.sin().sum())
+    batches = [torch.randn(rows, device=device) for rows in range(2, 10)]
+    for batch in batches * 16:
+        run(batch)
+    checks, holds, before = [], Skip.holds, run.stats().replayed
+    monkeypatch.setattr(Skip, "holds", lambda *given: checks.append(1) or holds(*given))
+    for batch in batches:
+        run(batch)
+    assert len(checks) == run.stats().replayed - before == len(batches)
