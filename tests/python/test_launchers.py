@@ -98,3 +98,14 @@ group.close()
 print(x.item())"""
     ranks = [python(each, "-c", script) for each in tasks("by_hand", 2, master())]
     assert [finish(rank)[0] for rank in ranks] == ["1.0\n"] * 2
+
+
+def test_the_scaling_race_prints_a_row_for_each_contender():
+    options = "--device=cpu", "--workload=mlp", "--steps=1", "--ranks", "2", "--contenders"
+    run = run_python(ROOT / "benchmarks/scaling.py", *options, "fsdp2+stepgraph", "stepgraph")
+    assert run.returncode == 0, run.stderr
+    rows = [line.split() for line in run.stdout.splitlines()[2:]]
+    assert [(row[0], row[2]) for row in rows] == [
+        ("fsdp2+stepgraph", "1.00x"),
+        ("stepgraph", "1.00x"),
+    ]
