@@ -9,7 +9,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/PyInterpreterHooks.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include "stepgraph/support/error.h"
@@ -156,6 +155,11 @@ bool DispatchHook::is_under_mode() {
   return c10::impl::TorchDispatchModeTLS::stack_len() > 0;
 }
 
+bool DispatchHook::is_under_fake_mode_alone() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::stack_len() == 1 && Modes::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
+}
+
 // Torch's own fallback would turn off all keys above Python's, and ours are among them.
 void DispatchHook::call_subclass(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) {
   const Resume seen;
@@ -169,9 +173,14 @@ void DispatchHook::call_subclass(const c10::OperatorHandle& op, std::vector<c10:
 
 DispatchHook::Suspend::Suspend()
     : handler_(std::exchange(current_handler, nullptr)),
-      keys_(c10::default_included_set, c10::default_excluded_set) {}
+      keys_(c10::default_included_set, c10::default_excluded_set) {
+  if (!is_under_mode()) return;
+  modes_ = c10::impl::TorchDispatchModeTLS::get_state();
+  c10::impl::TorchDispatchModeTLS::set_state({});
+}
 
 DispatchHook::Suspend::~Suspend() {
+  if (modes_) c10::impl::TorchDispatchModeTLS::set_state(*std::move(modes_));
   current_handler = handler_;
 }
 

@@ -4,12 +4,14 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/ivalue.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 namespace c10 {
 class OperatorHandle;
@@ -40,6 +42,7 @@ class DispatchHook {
 
   /// Whether Python has a dispatch mode on.
   static bool is_under_mode();
+  static bool is_under_fake_mode_alone();
   /// For a handler: hands the call to its tensors' `__torch_dispatch__`, whose own calls are seen.
   static void call_subclass(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack);
 
@@ -67,6 +70,7 @@ class DispatchHook {
     c10::InferenceMode no_inference_{false};
     c10::AutoGradMode no_gradients_{false};
     c10::impl::ForceDispatchKeyGuard keys_;
+    std::optional<c10::impl::TorchDispatchModeTLS> modes_;  // if any were on
   };
 
  private:

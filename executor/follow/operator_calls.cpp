@@ -35,13 +35,21 @@ bool is_shared_with_host(const at::Tensor& tensor) {
   return !tensor.storage().resizable();
 }
 
-// Its class looks into the storages of the real tensors beside it.
-bool has_fake_tensor(const c10::IValue& value) {
-  bool found = false;
-  for_each_tensor(value, [&](const at::Tensor& tensor) {
-    const c10::StorageImpl* storage = storage_in(tensor);
-    found = found || (storage != nullptr && storage->device_type() == at::kMeta);
-  });
+struct Fakes {
+  bool any = false;
+  bool all = true;
+};
+
+Fakes fakes_among(std::span<const c10::IValue> arguments) {
+  Fakes found;
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+      const c10::StorageImpl* storage = storage_in(tensor);
+      const bool is_fake = storage != nullptr && storage->device_type() == at::kMeta;
+      found = {found.any || is_fake, found.all && is_fake};
+    });
+  }
   return found;
 }
 
@@ -75,9 +83,15 @@ void Follower::on_call(Request& request) {
   if (facts.is_collective || facts.kind == Kind::stock) ++course_.waits;
   if (HostHooks::AtOnce::active()) return request.run();
   if (request.keys.has_any(c10::python_ks) && !facts.name.starts_with("profiler::")) {
+    const Fakes fakes = fakes_among(request.arguments());
+    // It only works out shapes, as DTensor does for each call that is new to it.
+    if (fakes.all && DispatchHook::is_under_fake_mode_alone() && !facts.is_random) {
+      note_break(facts.name + " on new shapes");
+      return request.run();
+    }
     if (DispatchHook::is_under_mode()) return run_eagerly(request, "under a dispatch mode");
-    if (std::ranges::any_of(request.arguments(), has_fake_tensor))
-      return run_eagerly(request, "on a fake tensor");
+    // Its class looks into the storages of the real tensors beside it.
+    if (fakes.any) return run_eagerly(request, "on a fake tensor");
     return DispatchHook::call_subclass(request.op, request.stack);
   }
   switch (facts.kind) {

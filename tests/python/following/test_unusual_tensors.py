@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch import func, nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.nn.functional import mse_loss
 from torch.overrides import TorchFunctionMode
@@ -196,3 +197,29 @@ def test_the_caller_counts_the_flops_of_one_call(compile, device):
 def test_an_argument_changes_its_type(compile, device, dtype):
     learner, run = Learner(device), compile(lambda x: (x * 3).cumsum(0))
     return learner.feed(lambda x, _: run(x)), learner.feed(lambda x, _: run((4 * x).to(dtype)))
+
+
+@like_eager(ends="eager")
+def test_a_mode_that_the_step_enters_sees_nothing_from_before(compile, device):
+    learner = Learner(device)
+
+    def step(x, y):
+        loss = learner.step(x, y).detach()
+        with FlopCounterMode(display=False) as counter:
+            loss = loss + (x @ x.T).sum()
+        return loss, counter.get_total_flops()
+
+    return learner.train(compile(step))
+
+
+@like_eager(captures=1)
+def test_shapes_are_worked_out_on_fake_tensors(compile, device):
+    learner = Learner(device)
+
+    def step(x, y):
+        error = learner.error(x, y)
+        with FakeTensorMode():
+            shape = (torch.empty(x.shape).T @ torch.empty(y.shape)).shape
+        return learner.descend(error / shape.numel())
+
+    return learner.train(compile(step))
