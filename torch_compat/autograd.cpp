@@ -88,13 +88,17 @@ const at::Tensor& gradient_of(const at::Tensor& tensor) {
   return meta != nullptr ? meta->grad_ : none;
 }
 
-bool has_gradient_hooks(const at::Tensor& leaf) {
+uintptr_t gradient_hook_of(const at::Tensor& leaf) {
   const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(leaf);
-  if (meta == nullptr) return false;
-  if (meta->grad_fn_ || !meta->hooks_.empty() || meta->post_acc_grad_hooks_) return true;
-  if (meta->grad_accumulator_.expired()) return false;
+  if (meta == nullptr) return 0;
+  if (meta->grad_fn_ || !meta->hooks_.empty() || meta->post_acc_grad_hooks_)
+    return other_gradient_hooks;
+  if (meta->grad_accumulator_.expired()) return 0;
   const auto node = meta->grad_accumulator_.lock();
-  return node && !(node->pre_hooks().empty() && node->post_hooks().empty());
+  if (!node) return 0;
+  const auto& hooks = node->post_hooks();
+  if (!node->pre_hooks().empty() || hooks.size() > 1) return other_gradient_hooks;
+  return hooks.empty() ? 0 : reinterpret_cast<uintptr_t>(hooks[0].get());
 }
 
 void give_spent_history(const at::Tensor& tensor, const std::string& name) {

@@ -25,8 +25,10 @@ std::function<void()> set_accumulator_aside(const at::Tensor& leaf);
 /// Its `.grad`, with no warning for a tensor that is no leaf.
 const at::Tensor& gradient_of(const at::Tensor& tensor);
 
-/// Whether backward would do more for this tensor than store its gradient.
-bool has_gradient_hooks(const at::Tensor& leaf);
+/// What backward does for this tensor besides storing its gradient: 0 for nothing, the key of a
+/// sole hook that runs afterwards, or else `other_gradient_hooks`.
+uintptr_t gradient_hook_of(const at::Tensor& leaf);
+inline constexpr uintptr_t other_gradient_hooks = 1;
 
 /// Gives a tensor a history that backward has already been through, whose last node has this name.
 void give_spent_history(const at::Tensor& tensor, const std::string& name);

@@ -100,6 +100,41 @@ class EndedWork final : public c10d::Work {
 
 }  // namespace
 
+StockWork::StockWork(Group group, c10::intrusive_ptr<c10d::Work> work)
+    : group_(std::move(group)), work_(std::move(work)) {}
+
+StockWork::~StockWork() = default;
+
+void StockWork::wait() const {
+  if (work_) work_->wait();
+}
+
+bool StockWork::is_on_gloo() const {
+  return work_ && group_->getBackend(at::kCPU)->getBackendName() == "gloo";
+}
+
+bool StockWork::ends_within(std::chrono::milliseconds limit) const {
+  try {
+    work_->wait(limit);
+    return true;
+  } catch (const std::exception&) {
+    return work_->isCompleted();
+  }
+}
+
+StockWork::Place StockWork::place() const {
+  const auto backend = group_->getBackend(at::kCPU);
+  const std::vector<uint64_t> ranks = backend->getBackendOptions()->global_ranks_in_group;
+  return {backend->getRank(),
+          backend->getSize(),
+          {ranks.begin(), ranks.end()},
+          static_cast<int64_t>(backend->getSequenceNumberForGroup())};
+}
+
+c10::intrusive_ptr<c10d::Store> StockWork::store() const {
+  return group_->getStore();
+}
+
 bool StockCollective::is_message(const c10::OperatorHandle& op) {
   const std::string& name = op.schema().name();
   return name == "c10d::send" || name == "c10d::recv_" || name == "c10d::recv_any_source_";
@@ -123,7 +158,7 @@ std::optional<StockCollective> StockCollective::of(const c10::OperatorHandle& op
   return made;
 }
 
-void StockCollective::run() const {
+StockWork StockCollective::issue() const {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
   std::vector<c10::IValue> stack;
   const at::Tensor* next_written = written.data();
@@ -133,7 +168,16 @@ void StockCollective::run() const {
     stack.push_back(
         make_argument(formal.type(), stack.empty() ? next_written : next_read, word, group));
   op.callBoxed(stack);
-  if (const auto work = stack.back().toCustomClass<c10d::Work>()) work->wait();
+  return {group_numbered(group), stack.back().toCustomClass<c10d::Work>()};
+}
+
+std::string StockCollective::str() const {
+  const std::string own = name.substr(name.find("::") + 2);
+  const size_t first = own.find_first_not_of('_');
+  const std::string kind = own.substr(first, own.find_last_not_of('_') + 1 - first);
+  const std::vector<at::Tensor>& tensors = read.empty() ? written : read;
+  if (tensors.empty()) return kind;
+  return c10::str(kind, " of ", tensors[0].numel(), " ", tensors[0].scalar_type());
 }
 
 void StockCollective::answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) const {

@@ -80,9 +80,10 @@ std::string diagnose(const Membership& membership, const std::string& step,
   }
   text += ". " + cause;
   if (!roll.store_answers) {
-    text += fmt::format(" The store at {}:{} is gone or stalled, so {}, which hosts it, has too.",
-                        membership.host, membership.port,
-                        membership.store_is_hosted ? "the launcher or rank 0" : "rank 0");
+    text += fmt::format(
+        " The store{} is gone or stalled, so {}, which hosts it, has too.",
+        membership.port > 0 ? fmt::format(" at {}:{}", membership.host, membership.port) : "",
+        membership.store_is_hosted ? "the launcher or rank 0" : "rank 0");
   } else if (standing != recent.end() && membership.size > 1) {
     text += absences(membership, *standing, roll);
   }

@@ -71,6 +71,11 @@ class Follower {
   /// In the child of a fork: its calls run as they come.
   static void stop_in_child();
 
+  /// Gives a tensor's empty storage memory, or takes all that it has, without running the tape. So
+  /// that memory can be a temporary. False if the storage has to be resized after all.
+  bool allocate_storage(const at::Tensor& tensor);
+  bool free_storage(const at::Tensor& tensor);
+
   /// Lets a host language give up its own lock while a thread waits for another's tape.
   static void set_while_waiting(void (*run)(const std::function<void()>&));
 

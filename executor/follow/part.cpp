@@ -20,7 +20,10 @@ bool are_equal(c10::IntArrayRef now, const at::DimVector& then) {
 }
 
 void bump_version(const at::Tensor& tensor, int64_t times) {
-  for (int64_t i = 0; i < times; ++i) tensor.unsafeGetTensorImpl()->bump_version();
+  c10::TensorImpl& own = *tensor.unsafeGetTensorImpl();
+  if (times == 1) return own.bump_version();
+  c10::VariableVersion shared = own.version_counter();
+  shared.set_version(static_cast<uint32_t>(shared.current_version() + times));
 }
 
 // So that a change in place shows in what was saved for backward.
@@ -78,7 +81,7 @@ bool Part::fits(std::span<const at::Tensor> arguments) const {
         return false;
     }
     if (source.watches_gradient &&
-        (has_gradient_hooks(tensor) ||
+        (gradient_hook_of(tensor) != source.hook ||
          (sees_gradients_ && !source.gradient.describes(gradient_of(tensor))))) {
       return false;
     }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <variant>
 #include <vector>
 
@@ -63,7 +64,8 @@ class Part : public std::enable_shared_from_this<Part> {
     Appearance gradient;
     c10::Storage storage;  // likewise
     bool watches_gradient = false;
-    int same_as = -1;  // for an argument: the first source that is the same tensor
+    uintptr_t hook = 0;  // on that gradient
+    int same_as = -1;    // for an argument: the first source that is the same tensor
   };
   struct Bump {
     int source = 0;
@@ -134,9 +136,11 @@ class Part : public std::enable_shared_from_this<Part> {
 class PartRecorder {
  public:
   /// The code can tell whether two of the first `visible` arguments are one tensor. It looks at
-  /// gradients, or runs backward, only with `sees_gradients`.
+  /// gradients, or runs backward, only with `sees_gradients`. The proof then covers these `hooks`
+  /// on them.
   PartRecorder(Follower& follower, const std::vector<at::Tensor>& arguments, size_t visible,
-               const std::vector<at::Tensor>& reached, bool sees_gradients);
+               const std::vector<at::Tensor>& reached, bool sees_gradients,
+               std::unordered_set<uintptr_t> hooks);
   ~PartRecorder();
   PartRecorder(const PartRecorder&) = delete;
   PartRecorder& operator=(const PartRecorder&) = delete;
@@ -177,6 +181,7 @@ class PartRecorder {
   size_t conditions_;
   size_t draws_;
   size_t outer_answer_;
+  std::unordered_set<uintptr_t> hooks_;
   std::shared_ptr<Part> part_ = std::make_shared<Part>();
   const char* obstacle_ = nullptr;
   std::vector<Before> before_;

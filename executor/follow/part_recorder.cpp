@@ -24,14 +24,15 @@ int64_t start_of(const at::Tensor& tensor) {
 
 PartRecorder::PartRecorder(Follower& follower, const std::vector<at::Tensor>& arguments,
                            size_t visible, const std::vector<at::Tensor>& reached,
-                           bool sees_gradients)
+                           bool sees_gradients, std::unordered_set<uintptr_t> hooks)
     : follower_(follower),
       mark_(follower.tape_.mark()),
       breaks_(follower.course_.breaks),
       updates_(follower.updates_.size()),
       conditions_(follower.conditions_.size()),
       draws_(follower.host_work_.draws().size()),
-      outer_answer_(std::exchange(follower.earliest_answer_, std::numeric_limits<size_t>::max())) {
+      outer_answer_(std::exchange(follower.earliest_answer_, std::numeric_limits<size_t>::max())),
+      hooks_(std::move(hooks)) {
   ++follower.recorders_;
   follower.host_work_.begin_part();
   follower.recorded_since_ = mark_.entries;
@@ -86,7 +87,8 @@ void PartRecorder::add_source(const at::Tensor& tensor) {
     source.tensor = tensor;
     source.storage = tensor.storage();
   }
-  if (source.watches_gradient && has_gradient_hooks(tensor))
+  if (source.watches_gradient) source.hook = gradient_hook_of(tensor);
+  if (source.hook != 0 && !(part_->sees_gradients_ && hooks_.contains(source.hook)))
     obstacle_ = "a hook on a gradient, or a tensor with a history";
   for (const bool in_gradient : {false, true}) {
     const at::Tensor& each = in_gradient ? gradient : tensor;
@@ -175,7 +177,7 @@ void PartRecorder::note_effects() {
       return span.place.source == i && !span.place.in_gradient && span.start == start_of(tensor);
     };
     if (!source.appearance.describes(tensor) || std::ranges::none_of(spans, is_own) ||
-        (source.watches_gradient && has_gradient_hooks(tensor))) {
+        (source.watches_gradient && gradient_hook_of(tensor) != source.hook)) {
       throw Obstacle{"a change of a tensor's memory, layout or hooks"};
     }
     if (version_of(tensor) != version)

@@ -38,7 +38,7 @@ void Rehearsal::after(const Call& call) {
       return each.defined() && each.has_storage() && each.is_alias_of(result);
     };
     if (result.defined() && result.has_storage() && std::ranges::none_of(taken, shares))
-      known_.add(result.storage(), true);
+      note_made(result.storage());
   }
 }
 

@@ -18,6 +18,7 @@ class Rehearsal {
 
   /// Keeps a copy on the host, unless it has one or the rehearsal has made the storage.
   void back_up(const c10::Storage& storage);
+  void note_made(const c10::Storage& storage) { known_.set(storage, true); }
   /// Nothing may be waiting on the tape.
   void put_back() const;
 

@@ -7,6 +7,7 @@
 #include <ATen/ATen.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include "stepgraph/executor/follow/unguarded_writes.h"
 #include "stepgraph/graphs/pipeline/pipeline.h"
 #include "stepgraph/graphs/program/loop_ops.h"
 #include "stepgraph/graphs/program/operators.h"
@@ -114,26 +115,6 @@ std::vector<int64_t> blocks_for(int64_t bytes, c10::Device device) {
   });
   if (bytes > 0) blocks.push_back(bytes);
   return blocks;
-}
-
-// The gradients that an update reads are no state.
-std::string_view first_unguarded_write(const Trace& trace) {
-  std::vector<const KnownCall*> writers(trace.buffers.size());
-  const Trace::Operand* operands = trace.operands.data();
-  for (const auto& [call, draw] : trace.entries) {
-    for (size_t i = 0; i < call->operands.size(); ++i) {
-      const int64_t buffer = operands[i].buffer;
-      if (!trace.buffers[buffer].external || !trace.buffers[buffer].written) continue;
-      if (!call->operands[i].written) {
-        if (call->node.op == own_calls::Update::op) writers[buffer] = nullptr;
-      } else if (!is_guarded(call->node)) {
-        writers[buffer] = call;
-      }
-    }
-    operands += call->operands.size() + call->fresh.size();
-  }
-  std::erase(writers, nullptr);
-  return writers.empty() ? std::string_view() : writers[0]->facts->name;
 }
 
 bool checks_received_values(const Trace& trace) {

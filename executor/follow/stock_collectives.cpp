@@ -5,6 +5,8 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include "stepgraph/executor/follow/stock_wait.h"
+
 namespace stepgraph {
 namespace {
 
@@ -22,7 +24,7 @@ void fill_with_own_values(const at::Tensor& output, const at::Tensor& input) {
 void stock_collective_kernel(at::TensorList written, at::TensorList read, std::string_view name,
                              int64_t group, at::IntArrayRef words) {
   if (!stock_is_dry) {
-    StockCollective{written.vec(), read.vec(), std::string(name), group, words.vec()}.run();
+    run_and_wait({written.vec(), read.vec(), std::string(name), group, words.vec()});
   } else if (!read.empty() || name == "c10d::scatter_") {
     for (const at::Tensor& output : written)
       fill_with_own_values(output, read.empty() ? output.new_empty({0}) : read[0]);

@@ -147,6 +147,11 @@ bool Tape::writes(const c10::StorageImpl* storage) const {
   return found != value_of_.end() && values_[found->second].written;
 }
 
+bool Tape::makes(const c10::StorageImpl* storage) const {
+  const auto found = value_of_.find(storage);
+  return found != value_of_.end() && !values_[found->second].held;
+}
+
 bool Tape::has_no_memory(const c10::StorageImpl& storage) {
   return storage.data() == no_memory_yet;
 }
@@ -272,6 +277,19 @@ std::vector<c10::Storage> Tape::add(const Trace& trace, const std::vector<Window
     entries_.push_back({call, call->draws > 0 ? draw(*call->generator, call->draws) : 0});
   numbers_.insert(numbers_.end(), numbers.begin(), numbers.end());
   return kept;
+}
+
+void Tape::move(c10::StorageImpl& from, const c10::Storage& to) {
+  const int id = value_of_.at(&from);
+  Value& value = values_[id];
+  value.watch->stop();
+  to.set_data_ptr_noswap(from.set_data_ptr({nullptr, from.device()}));
+  to.set_nbytes(value.bytes);
+  from.set_nbytes(0);
+  value_of_.erase(&from);
+  value_of_.emplace(to.unsafeGetStorageImpl(), id);
+  value.storage = to.getWeakStorageImpl();
+  value.watch->start(*to.unsafeGetStorageImpl());
 }
 
 Tape::Stretch Tape::since(const Mark& mark) const {

@@ -51,6 +51,7 @@ class Tape {
   Mark mark() const { return {entries_.size(), operands_.size(), numbers_.size(), values_.size()}; }
   bool has(const c10::StorageImpl* storage) const { return value_of_.count(storage) > 0; }
   bool writes(const c10::StorageImpl* storage) const;
+  bool makes(const c10::StorageImpl* storage) const;
   /// False for nearly every storage that no tape has. It is safe from any thread, with no lock.
   static bool may_have(const c10::StorageImpl& storage);
   static bool has_no_memory(const c10::StorageImpl& storage);
@@ -70,6 +71,9 @@ class Tape {
   /// Adds all of a trace's calls, and returns the storages of its kept buffers.
   std::vector<c10::Storage> add(const Trace& trace, const std::vector<Window>& externals,
                                 const std::vector<int64_t>& numbers, c10::Device device);
+
+  /// What it makes in `from` is in `to` from now on, which was empty. `from` is left empty.
+  void move(c10::StorageImpl& from, const c10::Storage& to);
 
   Stretch since(const Mark& mark) const;
   /// For a storage that it makes. Nothing if the calls are many or large, draw, have an effect or

@@ -92,6 +92,12 @@ void bind_follower(py::module_& module) {
       }))
       .def("can_call", &Follower::can_call)
       .def("call", &follow)
+      .def("allocate_storage",
+           [](Follower& self, const at::Tensor& tensor) {
+             return as_in_eager(
+                 [&] { return released([&] { return self.allocate_storage(tensor); }); });
+           })
+      .def("free_storage", &Follower::free_storage)
       .def("with_handle",
            [](Follower& self, const py::function& call) {
              return self.with_handle([&] {

@@ -53,6 +53,7 @@ PYBIND11_MODULE(_native, module) {
   bind_follower(module);
   bind_host_state(module);
   bind_parts(module);
+  bind_reducer(module);
   bind_bypasses(module);
   py::class_<Block>(module, "Block")
       .def("__enter__", [](const Block&) {})

@@ -17,7 +17,7 @@ from torch import Tensor
 from stepgraph import _native
 from stepgraph.errors import CollectiveError, Error, InputError
 from stepgraph.executor import Executor, Replay
-from stepgraph.follow import bypasses, kernels, updates
+from stepgraph.follow import bypasses, kernels, updates, wrappers
 from stepgraph.follow.host_inputs import call_with_uploads, has_host_tensors
 from stepgraph.follow.rehearsal import Rehearsals
 from stepgraph.models import using
@@ -38,6 +38,7 @@ _executors: "weakref.WeakSet[CompiledStep]" = weakref.WeakSet()
 @functools.cache
 def install() -> None:
     bypasses.install()
+    wrappers.install()
     updates.install()
     swap = torch.utils.swap_tensors
 
@@ -162,6 +163,7 @@ class CompiledStep(Executor):
         last_work = self._handle.taped()
         prover.drop_stale(given.key)
         kernels.install_if_imported()
+        wrappers.install_if_imported()
         bypasses.find_extensions()
         updated: list[Tensor] | None = None if self._options["keep_gradients"] else []
 

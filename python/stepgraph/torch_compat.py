@@ -15,11 +15,16 @@ __all__ = ["pytree"]
 # Attributes that a followed step replaces, each with what holds it.
 TOTAL_NORM = clip_grad, "_get_total_norm"
 CLIP_WITH_NORM = clip_grad, "_clip_grads_with_norm_"
+LIST_BUFFERS = torch.nn.parallel.DistributedDataParallel, "_assign_modules_buffers"
 
+BUFFER_LISTS = "modules_buffers", "named_module_buffers"
+"""What that method makes anew: a list and a dict of the same tensors."""
 CHILDREN = "_modules"
 CALL_IN_PLACE = "_compiled_call_impl"
 """Set on a module, it is called in place of MODULE_CALL. Copies of the module leave it out."""
 MODULE_CALL = "_call_impl"
+SHARDED_WEIGHTS = "torch.distributed.fsdp._fully_shard._fsdp_param"
+"""It has `alloc_storage` and `free_storage`."""
 DYNAMO = "torch._dynamo"
 
 TENSOR_BASE = torch._C.TensorBase
@@ -40,6 +45,7 @@ OPERATOR_SPACES = (
     torch._C._special,  # type: ignore[attr-defined]
 )
 SET_EVAL_FRAME = torch._C._dynamo.eval_frame.set_eval_frame
+local_tensor = operator.attrgetter("_local_tensor")
 add_each_ = torch._foreach_add_
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -104,6 +110,33 @@ HARMLESS_FUNCTIONS = of_c(
     """
 )
 HARMLESS_TYPES = of_c("DisableTorchFunction DisableTorchFunctionSubclass _InferenceMode")
+
+
+def of_c10d(names: str) -> list[Any]:
+    found = of_c(" ".join(f"_distributed_c10d.{each}" for each in names.split()))
+    return [getattr(each, "__func__", each) for each in found]
+
+
+# A collective that cannot wait on the tape stops the proof there. A reducer's state is guarded.
+HARMLESS_FUNCTIONS += of_c10d(
+    """
+    ProcessGroup.rank ProcessGroup.size ProcessGroup.allreduce ProcessGroup.broadcast
+    ProcessGroup.reduce ProcessGroup.allgather ProcessGroup._allgather_base ProcessGroup.gather
+    ProcessGroup.scatter ProcessGroup.reduce_scatter ProcessGroup._reduce_scatter_base
+    ProcessGroup.alltoall ProcessGroup.alltoall_base _broadcast_coalesced
+    Reducer.prepare_for_forward Reducer.prepare_for_backward Reducer._rebuild_buckets
+    Logger.set_runtime_stats_and_log
+    """
+)
+HARMLESS_TYPES += of_c10d(
+    """
+    AllreduceOptions BroadcastOptions ReduceOptions AllgatherOptions GatherOptions ScatterOptions
+    ReduceScatterOptions AllToAllOptions
+    """
+)
+REDUCER = of_c10d("Reducer")
+STATELESS_OF_RANKS = of_c10d("ProcessGroup Logger")
+"""As STATELESS, but a subclass may have state."""
 HARMLESS_METHODS = {
     (torch._C._ImperativeEngine, "run_backward"),
     (FUNCTION_BASE, "apply"),
@@ -116,8 +149,8 @@ STATELESS = (
     torch.Stream,
 )
 """Reaching one is harmless, since only its methods tell anything."""
-UNCHECKED_FIELDS = {"_version", "_cdata", "_base"}
-"""Of a tensor."""
+UNCHECKED_FIELDS = {"_version", "_cdata", "_base", "bound_device_id"}
+"""Of a tensor, and of a process group."""
 
 
 def hide_keys_from_higher_order_operators(is_following: Callable[[], bool]) -> None:

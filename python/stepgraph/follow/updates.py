@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stepgraph import _native, torch_compat
+from stepgraph.follow.shards import update_group
 
 Function = Callable[..., Any]
 Group = Mapping[str, Any]
@@ -94,7 +95,7 @@ def adam(original: Function, *lists: Any, **given: Any) -> Any:
     scaling = given.get("grad_scale"), given.get("found_inf")
     if log.updated is not None:
         log.updated += parameters
-    if settings is None or not _native.update_group(
+    if settings is None or not update_group(
         "adam", settings, parameters, gradients, moments, steps, *scaling
     ):
         return original(*lists, **given)
@@ -113,7 +114,7 @@ def sgd(original: Function, *lists: Any, **given: Any) -> Any:
     if (
         settings is None
         or (moments and any(each is None for each in buffers))
-        or not _native.update_group("sgd", settings, parameters, gradients, moments, [], *scaling)
+        or not update_group("sgd", settings, parameters, gradients, moments, [], *scaling)
     ):
         return original(*lists, **given)
     # Torch's own update for lists leaves its lookahead in the gradients.

@@ -100,9 +100,9 @@ class Run:
                 self._reach = prover.reach(self._expected, function, given, self._groups)
         except Unprovable as obstacle:
             self._obstacle = obstacle
-        reached = self._reach.tensors if self._reach else []
+        reached, hooks = (self._reach.tensors, self._reach.hooks) if self._reach else ([], set())
         self._recorder = _native.PartRecorder(
-            prover.follower, given.tensors, None, reached, sees_gradients
+            prover.follower, given.tensors, None, reached, sees_gradients, hooks
         )
 
     @property

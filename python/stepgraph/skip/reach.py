@@ -62,6 +62,7 @@ def is_constant(value: Any) -> bool:
     if (
         kind in harmless.CONSTANTS
         or kind is object
+        or kind in torch_compat.STATELESS_OF_RANKS
         or kind in harmless.C_METHODS
         or kind is SLOT_FIELDS
     ):
@@ -84,6 +85,8 @@ class Reach:
         """`groups` are those of optimizers whose updates take their settings anew in each call."""
         self.state = _native.HostState()
         self.tensors: list[Tensor] = []
+        self.hooks: set[int] = set()
+        """Those on gradients whose state it guards."""
         self.objects: dict[int, Any] = {}
         self.reads = Reads(footprint)
         self.open_groups: set[int] = set()
@@ -208,6 +211,8 @@ class Reach:
                 self._follow_call(value, via)
             else:
                 self._weak.append((value, via))
+        elif kind in torch_compat.REDUCER:
+            self._visit_reducer(value, via)
         elif getattr(kind, "is_compiled_step", False):
             self._add([getattr(value, "__wrapped__", None)], via)
             if hasattr(kind, "OWN_FIELDS"):  # the user may keep attributes on it, as on a function
@@ -215,6 +220,18 @@ class Reach:
                     self._add([self._guard_key(vars(value), name)], name)
         else:
             self._visit_instance(value, via)
+
+    def _visit_reducer(self, reducer: Any, via: Any) -> None:
+        if not _native.resting_state_of(reducer):
+            raise Unprovable(
+                "DistributedDataParallel with a hook, a join, `find_unused_parameters` or "
+                "`static_graph`, or between its forward and backward,",
+                line=self.reads.line_using(via),
+            )
+        self._follow_call(functools.partial(_native.resting_state_of, reducer), via)
+        tensors, hooks = _native.tensors_and_hooks_of(reducer)
+        self._add(tensors, via)
+        self.hooks.update(hooks)
 
     def _follow_call(self, getter: Any, via: Any) -> None:
         value = getter()
@@ -287,7 +304,7 @@ class Reach:
             self._follow_call(functools.partial(getattr, value, "default_factory"), via)
 
     def _visit_class(self, kind: type) -> None:
-        if not harmless.is_written_in_python(kind):
+        if not harmless.is_written_in_python(kind) or kind in torch_compat.HARMLESS_TYPES:
             return
         self.state.add_class(kind)
         self._add((*kind.__mro__[1:], type(kind)), kind.__name__)

@@ -183,6 +183,23 @@ def messages_round_a_collective(compile):
     return [run(torch.full((2,), float(number), device=device)) for number in range(6)]
 
 
+def sharded_from_a_cold_start(compile):
+    """DTensor works each call out on fake tensors once, and Adam's numbers are new in each step."""
+    torch.manual_seed(0)
+    learner = Learner(device, nn.Linear(8, 1), nn.Linear(1, 8))  # a shard of one row is empty
+    learner.model = shard(learner.model)
+    learner.optimizer = torch.optim.AdamW(learner.model.parameters(), lr=0.013, eps=1e-3)
+    run = compile(learner.step)
+    losses = learner.feed(run)
+    counts = [each["step"] for each in learner.optimizer.state.values()]
+    return run, (losses, counts, whole_weights(learner))
+
+
+run, results = sharded_from_a_cold_start(stepgraph.compile)
+assert_same(results, sharded_from_a_cold_start(lambda step: step)[1])
+if device.type == "cpu":
+    assert run.stats().followed >= 4 and run.stats().captures == 1, run.stats()
+
 for each in programs:
     each()
 
@@ -219,7 +236,7 @@ def stall():
     learner.feed(run)
     before = copy.deepcopy((learner.model.state_dict(), learner.optimizer.state_dict()))
     if rank < ranks - 1:
-        with pytest.raises(RuntimeError, match="Timed out"):
+        with pytest.raises(stepgraph.CollectiveError, match=r"Timed out.*Rank 1 never arrived"):
             run(*learner.batch())
     assert_same((learner.model.state_dict(), learner.optimizer.state_dict()), before, 0)
     dist.barrier()

@@ -1,15 +1,25 @@
 """Steps with collectives. Each rank's calls take their own ways."""
 
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
 import pytest
 
 from training import ROOT, on_two_ranks
 
+FOLDER = ROOT / "tests/python/following"
+
+
+@pytest.fixture(autouse=True)
+def scripts_find_helpers(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(FOLDER.parent), prepend=":")
+
 
 @pytest.fixture
-def passes(device, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/python"), prepend=":")
-    folder = ROOT / "tests/python/following"
-    return lambda script: on_two_ranks(folder / script, device).count("passed") == 2
+def passes(device):
+    return lambda script: on_two_ranks(FOLDER / script, device).count("passed") == 2
 
 
 def test_one_rank_meets_new_shapes_alone(passes):
@@ -26,3 +36,34 @@ def test_stock_distributed_training_equals_eager(passes):
 
 def test_a_stalled_rank_leaves_a_whole_step(passes):
     assert passes("stalled_rank.py")
+
+
+def test_replicas_are_replayed_and_notice_changes():
+    assert on_two_ranks(FOLDER / "replayed_ranks.py").count("passed") == 2
+
+
+@pytest.mark.parametrize(
+    ("lost", "signal", "words"),
+    [
+        (2, "SIGSTOP", "Rank 2 never arrived"),
+        (1, "SIGKILL", "Rank 1 never arrived"),
+        (0, "SIGSTOP", "The store is gone or stalled"),
+    ],
+)
+def test_a_lost_rank_of_a_stock_group_is_named(lost, signal, words):
+    with ExitStack() as ends:
+        listener = ends.enter_context(socket.create_server(("127.0.0.1", 0)))
+        given = lost, listener.getsockname()[1], listener.fileno(), signal
+        ranks = []
+        for rank in range(3):
+            command = [sys.executable, FOLDER / "lost_stock_rank.py", *map(str, (rank, *given))]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            started = subprocess.Popen(command, pass_fds=[listener.fileno()], text=True, **pipes)
+            ranks.append(ends.enter_context(started))
+            ends.callback(started.kill)
+        for survivor in ranks[:lost] + ranks[lost + 1 :]:
+            error = ""
+            while (line := survivor.stdout.readline()) not in ("passed\n", ""):
+                error += line
+            for each in ("in step 10", "allreduce of 75 Float", words, "as they were after step 9"):
+                assert each in error

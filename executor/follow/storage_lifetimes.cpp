@@ -1,0 +1,32 @@
+// FSDP2 keeps the tensors of a layer's gathered weights, and frees and allocates their storages.
+// Each such lifetime is a buffer of its own on the tape.
+#include <ATen/ATen.h>
+
+#include "stepgraph/executor/follow/follower.h"
+#include "stepgraph/graphs/tensors/bridge.h"
+
+namespace stepgraph {
+
+bool Follower::allocate_storage(const at::Tensor& tensor) {
+  if (!is_plain_tensor(tensor) || tensor.device() != device()) return false;
+  const c10::Storage& storage = tensor.storage();
+  if (storage.nbytes() == tensor.nbytes()) return true;
+  if (storage.nbytes() != 0 || !storage.resizable() || tape_.has(storage_of(tensor))) return false;
+  const at::Tensor made = at::empty({tensor.numel()}, tensor.options());
+  const auto lock = lock_tapes();
+  if (!tape_.makes(storage_of(made))) return false;
+  note_break("a storage's resize_()");
+  if (rehearsal_) rehearsal_->note_made(storage);
+  tape_.move(*made.storage().unsafeGetStorageImpl(), storage);
+  return true;
+}
+
+bool Follower::free_storage(const at::Tensor& tensor) {
+  const auto lock = lock_tapes();
+  if (!is_plain_tensor(tensor) || !tape_.makes(storage_of(tensor))) return false;
+  note_break("a storage's resize_()");
+  tape_.move(*tensor.storage().unsafeGetStorageImpl(), new_storage(0, tensor.device()));
+  return true;
+}
+
+}  // namespace stepgraph
