@@ -48,6 +48,13 @@ void give_memory(const c10::Storage& waiting, c10::Storage made) {
   waiting.set_data_ptr_noswap(made.set_data_ptr({nullptr, made.device()}));
 }
 
+// On the CPU it reads as NaN, so that nobody trains on it unawares.
+c10::Storage memory_without_values(const c10::Storage& waiting) {
+  c10::Storage made = new_storage(static_cast<int64_t>(waiting.nbytes()), waiting.device());
+  if (made.device().is_cpu()) bytes_on(made).fill_(0xff);
+  return made;
+}
+
 }  // namespace
 
 std::string current_line() {
@@ -255,7 +262,7 @@ bool Follower::enter_stream() {
   return !stream_captures_;
 }
 
-void Follower::flush(bool is_before_new_call) {
+void Follower::flush(Flush how) {
   const auto lock = lock_tapes();
   if (tape_.empty()) return;
   const DispatchHook::Suspend unseen;
@@ -267,20 +274,29 @@ void Follower::flush(bool is_before_new_call) {
   ++course_.breaks;
   stream_has_run_tape_ = true;
   const auto give_all = [&](std::vector<c10::Storage> made) {
-    for (size_t i = 0; i < made.size(); ++i) give_memory(all.kept[i], std::move(made[i]));
+    for (size_t i = 0; i < made.size(); ++i) {
+      if (made[i]) give_memory(all.kept[i], std::move(made[i]));
+    }
   };
   try {
     const size_t length = all.trace.entries.size();
-    const bool is_scrap = is_before_new_call && length < least_worth_a_graph;
+    const bool is_scrap =
+        how == Flush::to_throw || (how == Flush::before_new_call && length < least_worth_a_graph);
     const std::shared_ptr<Segment> segment =
         is_scrap ? Segment::of(std::move(all.trace)) : cache_->find(std::move(all.trace));
     history_.note_write(segment->unguarded_write);
-    SegmentCache::Ran ran = cache_->run(*segment, all.arguments,
-                                        {.compile_at_once = has_parts_,
-                                         .is_fragment = is_before_new_call || course_.has_new_calls,
-                                         .shows_collectives = agreement_.is_noting(),
-                                         .verify_steps = verify_steps_,
-                                         .arguments = &arguments_});
+    SegmentCache::Ran ran;
+    const auto run = [&] {
+      ran = cache_->run(*segment, all.arguments,
+                        {.compile_at_once = has_parts_,
+                         .is_fragment = how != Flush::plainly || course_.has_new_calls,
+                         .shows_collectives = agreement_.is_noting(),
+                         .verify_steps = verify_steps_,
+                         .arguments = &arguments_,
+                         .salvage = give_all});
+    };
+    // Gloo's threads copy this one's state, and need Python's lock for the hooks in it.
+    segment->has_collectives ? while_waiting(run) : run();
     give_all(std::move(ran.kept));
     if (ran.as_graph) return;
     course_.direct += static_cast<int64_t>(length);
@@ -295,7 +311,7 @@ void Follower::flush(bool is_before_new_call) {
     // Whoever holds such a tensor must not find it without memory.
     for (const c10::Storage& storage : all.kept) {
       if (Tape::has_no_memory(*storage.unsafeGetStorageImpl()))
-        give_memory(storage, new_storage(static_cast<int64_t>(storage.nbytes()), storage.device()));
+        give_memory(storage, memory_without_values(storage));
     }
     course_.was_eager = true;
     try {

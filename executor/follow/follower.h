@@ -158,7 +158,8 @@ class Follower {
 
   bool enter_stream();
   void move_to(c10::Device gpu);
-  void flush(bool is_before_new_call = false);
+  enum class Flush : uint8_t { plainly, before_new_call, to_throw };
+  void flush(Flush how = Flush::plainly);
   void split(std::string_view what, std::string_view advice);
   void note_break(std::string_view what);
   void stay_eager(const Reason& reason);

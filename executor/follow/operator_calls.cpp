@@ -328,7 +328,7 @@ void Follower::defer(Request& request, const KnownCall& known, const Description
 }
 
 void Follower::throw_for_bad_index(const Tape::Mark& since) {
-  if (device().is_cpu() && has_bad_index(tape_, since)) flush(true);
+  if (device().is_cpu() && has_bad_index(tape_, since)) flush(Flush::to_throw);
 }
 
 void Follower::refuse_if_strict(const Request& request, const Reason& reason) {
@@ -454,7 +454,7 @@ void Follower::run_new(Request& request, const KnownCall* known) {
   const bool is_foreign = facts.kind == OperatorFacts::Kind::foreign;
   const bool may_meet_ranks = facts.is_collective || (is_foreign && !Communicator::all().empty());
   if (is_on_tape(request) || may_meet_ranks || (facts.is_random && device().is_cpu()))
-    flush(!is_read);
+    flush(is_read ? Flush::plainly : Flush::before_new_call);
   note_break(facts.name + " on new shapes");
   Call call(request.op, request.keys, request.stack);
   const AsIsParts parts(&cache_->options().parts);

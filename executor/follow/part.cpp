@@ -4,7 +4,9 @@
 #include <bit>
 
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/ScopeExit.h>
 
+#include "stepgraph/executor/follow/bad_indices.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/torch_compat/autograd.h"
 
@@ -156,6 +158,21 @@ void Part::set_settings(size_t update, std::span<const double> settings) {
     bound_.numbers.at(updates_.at(update).settings + i) = std::bit_cast<int64_t>(settings[i]);
 }
 
+// Other graphs are undone when they throw, but what has been sent to other ranks cannot be.
+bool Part::meets_bad_index() const {
+  const auto checks = [](const Trace::Entry& entry) { return entry.call->facts->checks_values; };
+  const Trace& trace = segment_->trace;
+  if (device_.is_cuda() || !segment_->has_collectives ||
+      std::ranges::none_of(trace.entries, checks))
+    return false;
+  const auto lock = Follower::lock_tapes();
+  Tape trial;
+  const std::vector<c10::Storage> kept =
+      trial.add(trace, bound_.externals, bound_.numbers, device_);
+  const auto stop_watching = c10::make_scope_exit([&] { trial.take(); });
+  return has_bad_index(trial, {});
+}
+
 void Part::take_counts() {
   for (const Follower::Update& update : updates_) {
     for (size_t i = 0; i < update.steps.size(); ++i) {
@@ -216,7 +233,7 @@ Part::Results Part::finish(const std::vector<c10::Storage>& kept,
 std::optional<Part::Results> Part::launch(Follower& follower,
                                           std::span<const at::Tensor> arguments) {
   if (device_ != follower.device() || !bind(arguments) || has_aliases() ||
-      !conditions_hold(follower.tape_))
+      !conditions_hold(follower.tape_) || meets_bad_index())
     return std::nullopt;
   take_counts();
   std::optional<std::vector<c10::Storage>> kept;

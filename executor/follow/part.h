@@ -101,6 +101,7 @@ class Part : public std::enable_shared_from_this<Part> {
   bool bind(std::span<const at::Tensor> arguments);
   bool has_aliases() const;
   bool conditions_hold(const Tape& tape) const;
+  bool meets_bad_index() const;
   void take_counts();
   std::optional<Results> launch(Follower& follower, std::span<const at::Tensor> arguments);
   at::Tensor make(const Made& made, const std::vector<c10::Storage>& kept,

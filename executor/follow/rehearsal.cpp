@@ -46,7 +46,13 @@ void Rehearsal::put_back() const {
   const DispatchHook::Suspend unseen;
   for (const auto& [weak, copy] : copies_) {
     const c10::Storage storage(weak.lock());
-    if (storage && storage.nbytes() == copy.nbytes()) bytes_on(storage).copy_(copy);
+    if (!storage) continue;
+    if (storage.nbytes() == 0 && storage.resizable()) {  // it has been freed
+      const c10::DeviceGuard on_device(storage.device());
+      storage.set_data_ptr_noswap(storage.allocator()->allocate(copy.nbytes()));
+      storage.set_nbytes(copy.nbytes());
+    }
+    if (storage.nbytes() == copy.nbytes()) bytes_on(storage).copy_(copy);
   }
   for (const auto& [key, pair] : gradients_) pair.first.mutable_grad() = pair.second;
 }

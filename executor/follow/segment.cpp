@@ -13,7 +13,6 @@
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/views.h"
-#include "stepgraph/graphs/run/stepwise.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/mapped.h"
 
@@ -141,15 +140,25 @@ bool can_capture(const KnownCall& call, c10::Device gpu) {
 }
 
 std::vector<c10::Storage> run_trace(const Trace& trace, const TraceArguments& arguments,
-                                    c10::Device device) {
+                                    c10::Device device, const Salvage& salvage) {
   const TraceProgram plain(trace, arguments.numbers, device);
   std::vector<c10::Storage> storages(plain.program.buffers.size());
   auto window = arguments.externals.begin();
   for (const int id : external_buffers(trace))
     storages[id] = storage_at(*window++, trace.buffers[id].bytes);
-  return kept_storages(trace, kept_buffers(trace), plain.outputs,
-                       run_stepwise(plain.program, std::move(storages), device, plain.generators),
-                       device);
+  const std::vector<int> ids = kept_buffers(trace);
+  const auto salvage_kept = [&](std::vector<c10::Storage> made) {
+    std::vector<c10::Storage> kept(ids.size());
+    for (size_t i = 0; i < made.size(); ++i) {
+      if (!trace.buffers[plain.outputs[i]].on_host)
+        kept[std::ranges::lower_bound(ids, plain.outputs[i]) - ids.begin()] = std::move(made[i]);
+    }
+    if (salvage) salvage(std::move(kept));
+  };
+  return kept_storages(
+      trace, ids, plain.outputs,
+      run_stepwise(plain.program, std::move(storages), device, plain.generators, salvage_kept),
+      device);
 }
 
 int64_t SegmentGraph::input_bytes(const Trace& trace, const std::vector<int>& inputs) {

@@ -10,6 +10,7 @@
 #include "stepgraph/executor/common/comparison.h"
 #include "stepgraph/executor/compiler/variant.h"
 #include "stepgraph/executor/follow/trace.h"
+#include "stepgraph/graphs/run/stepwise.h"
 
 namespace stepgraph {
 
@@ -92,7 +93,7 @@ class SegmentGraph {
 
 /// Runs a trace's calls one by one, and returns the storages of its kept buffers.
 std::vector<c10::Storage> run_trace(const Trace& trace, const TraceArguments& arguments,
-                                    c10::Device device);
+                                    c10::Device device, const Salvage& salvage = {});
 
 /// Whether a capture takes this call. Nothing runs on the GPU.
 bool can_capture(const KnownCall& call, c10::Device gpu);

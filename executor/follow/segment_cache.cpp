@@ -470,7 +470,7 @@ SegmentCache::Ran SegmentCache::run(Segment& segment, const TraceArguments& argu
   if (auto kept = run_graph(segment, arguments, hints)) return {std::move(*kept), true};
   const AsIsParts parts(&options_.parts);
   try {
-    return {run_trace(segment.trace, arguments, device()), false};
+    return {run_trace(segment.trace, arguments, device(), hints.salvage), false};
   } catch (const std::exception&) {
     segment.failure.clear();  // it was this call's values that compiling failed on
     throw;

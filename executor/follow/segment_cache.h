@@ -65,6 +65,7 @@ class SegmentCache {
     int64_t verify_steps = 0;
     /// Storages that are the call's arguments, and so will differ next time.
     const std::vector<const c10::StorageImpl*>* arguments = nullptr;
+    Salvage salvage;  ///< of the kept buffers, if it runs call by call
   };
   struct Ran {
     std::vector<c10::Storage> kept;

@@ -23,7 +23,9 @@ bool Follower::allocate_storage(const at::Tensor& tensor) {
 
 bool Follower::free_storage(const at::Tensor& tensor) {
   const auto lock = lock_tapes();
-  if (!is_plain_tensor(tensor) || !tape_.makes(storage_of(tensor))) return false;
+  if (!is_plain_tensor(tensor)) return false;
+  back_up(tensor);
+  if (!tape_.makes(storage_of(tensor))) return false;
   note_break("a storage's resize_()");
   tape_.move(*tensor.storage().unsafeGetStorageImpl(), new_storage(0, tensor.device()));
   return true;

@@ -25,7 +25,8 @@ void take_results(Calls& calls, const Program& program, int node,
 
 std::vector<c10::Storage> run_stepwise(const Program& program, std::vector<c10::Storage> storages,
                                        c10::Device device,
-                                       const std::vector<at::Generator>& generators) {
+                                       const std::vector<at::Generator>& generators,
+                                       const Salvage& salvage) {
   const std::vector<std::vector<Access>> touched = mapped(program.nodes, accesses);
   std::vector<int> last_user(program.buffers.size(), -1);
   for (int node = 0; node < std::ssize(touched); ++node) {
@@ -40,7 +41,10 @@ std::vector<c10::Storage> run_stepwise(const Program& program, std::vector<c10::
   };
 
   Calls calls(program, std::move(storages), device, generators);
-  for (int node = 0; node < std::ssize(touched); ++node) {
+  const auto outputs = [&] {
+    return mapped(program.outputs, [&](const View& view) { return calls.storage(view.buffer); });
+  };
+  const auto run = [&](int node) {
     for_each_view(program.nodes[node].arguments, [&](const View& view) {
       c10::Storage& storage = calls.storage(view.buffer);
       if (!storage) storage = new_storage(program.buffers[view.buffer].bytes, device);
@@ -51,9 +55,15 @@ std::vector<c10::Storage> run_stepwise(const Program& program, std::vector<c10::
     for (const Access& access : touched[node]) {
       if (last_user[access.buffer] == node) calls.storage(access.buffer) = {};
     }
+  };
+  try {
+    for (int node = 0; node < std::ssize(touched); ++node) run(node);
+  } catch (...) {
+    if (salvage) salvage(outputs());
+    throw;
   }
   for (size_t i = 0; i < starts.size(); ++i) move_to(i, program.draws[i]);
-  return mapped(program.outputs, [&](const View& view) { return calls.storage(view.buffer); });
+  return outputs();
 }
 
 std::vector<float> evaluate(const Program& program, c10::Device device) {

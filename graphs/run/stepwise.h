@@ -2,6 +2,7 @@
 // launches the kernels that eager would have, and frees each temporary after its last use.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include <ATen/core/Generator.h>
@@ -11,11 +12,15 @@
 
 namespace stepgraph {
 
+/// Gets the results that were there when a call threw. The others are null.
+using Salvage = std::function<void(std::vector<c10::Storage>)>;
+
 /// `storages` go by buffer, and are empty for temporaries. Returns those of the outputs. The
 /// generators move on as in a replay.
 std::vector<c10::Storage> run_stepwise(const Program& program, std::vector<c10::Storage> storages,
                                        c10::Device device,
-                                       const std::vector<at::Generator>& generators);
+                                       const std::vector<at::Generator>& generators,
+                                       const Salvage& salvage = {});
 
 /// A `Target::Evaluator`.
 std::vector<float> evaluate(const Program& program, c10::Device device);

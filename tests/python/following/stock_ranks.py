@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import sys
 from datetime import timedelta
@@ -16,7 +17,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import parallel
+from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import stepgraph
 from following.harness import assert_same, like_eager
@@ -183,6 +186,40 @@ def messages_round_a_collective(compile):
     return [run(torch.full((2,), float(number), device=device)) for number in range(6)]
 
 
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@program
+def replicas_that_recompute(compile):
+    wrap = functools.partial(DistributedDataParallel, bucket_cap_mb=1e-5)
+    learner = spread(wrap, Recomputed(nn.Linear(8, 8), nn.Dropout(0.2)))
+    return learner.train(compile(learner.step))
+
+
+def meet_a_bad_label(compile, learner):
+    """A GPU would not recover from it."""
+    run = compile(lambda x, y: learner.descend(cross_entropy(learner.model(x), y)))
+    losses = []
+    for number, (x, y) in enumerate(learner.batches(12)):
+        if number == 8 and x.is_cpu:
+            with pytest.raises(IndexError):
+                run(x, y.argmax(1) + 9)
+        losses.append(run(x, y.argmax(1)))
+    return losses
+
+
+@program
+def replicas_that_meet_a_bad_label(compile):
+    return meet_a_bad_label(compile, spread(DistributedDataParallel))
+
+
+@program
+def shards_that_meet_a_bad_label(compile):
+    return meet_a_bad_label(compile, spread(shard, nn.Linear(8, 8)))
+
+
 def sharded_from_a_cold_start(compile):
     """DTensor works each call out on fake tensors once, and Adam's numbers are new in each step."""
     torch.manual_seed(0)
@@ -206,8 +243,10 @@ for each in programs:
 
 def with_an_example(compile, wrap):
     torch.manual_seed(0)
-    learner = spread(wrap)
+    learner = spread(wrap, nn.Linear(8, 8))
     example = learner.batch()
+    with torch.no_grad():
+        learner.error(*example)  # which leaves the outermost weights gathered
     losses = learner.feed(compile(learner.step, example))
     return losses, whole_weights(learner) if wrap is shard else learner.state()
 

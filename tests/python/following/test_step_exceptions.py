@@ -1,5 +1,6 @@
 """An exception leaves behind what eager leaves, and the step goes on working."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -118,6 +119,22 @@ def test_an_index_that_the_step_computes_stops_its_host_code(compile, look_up, i
     with pytest.raises(IndexError):
         call(9, *learner.batch())
     return before, learner.feed(partial(call, 1)), log, learner.optimizer.state_dict()
+
+
+@like_eager
+def test_what_the_step_stored_before_a_bad_index_has_its_values(compile):
+    table, stored, seen = torch.randn(4, 5), {}, []
+
+    @compile
+    def run(x, rows):
+        stored["hidden"] = x.tanh() + 1
+        return stored["hidden"] * table[rows]
+
+    for call in range(30):
+        with pytest.raises(IndexError) if call % 2 == 0 else nullcontext():
+            run(torch.randn(2, 5), torch.tensor([1, 4 - call % 2]))
+        seen.append(stored["hidden"])
+    return seen
 
 
 @like_eager(ends="eager")
