@@ -19,6 +19,17 @@ struct ReducerFields : c10d::Reducer {
   using Reducer::static_graph_;
 };
 
+// Newer torch can leave the end of backward to the user.
+template <typename Fields>
+struct NewerFields : Fields {
+  static bool is_finalized_by_hand(const c10d::Reducer& reducer) {
+    if constexpr (requires { &NewerFields::is_manual_finalization_required_; }) {
+      return reducer.*&NewerFields::is_manual_finalization_required_;
+    }
+    return false;
+  }
+};
+
 }  // namespace
 
 // An explicit instantiation may name a private member.
@@ -36,12 +47,13 @@ std::string resting_state_of(const c10d::Reducer& reducer) {
       reducer.*&Fields::static_graph_ || reducer.*&Fields::installed_futures_ ||
       reducer.*&Fields::mixed_precision_param_dtype_ ||
       (reducer.*&Fields::forwardPassWorkHandle_).workHandle || (reducer.*&Fields::hooks_).empty() ||
-      has_comm_hook(reducer) || c10d::debug_level() != c10d::DebugLevel::Off) {
+      has_comm_hook(reducer) || NewerFields<Fields>::is_finalized_by_hand(reducer) ||
+      c10d::debug_level() != c10d::DebugLevel::Off) {
     return {};
   }
   std::vector<const void*> addresses{(reducer.*&Fields::process_group_).get()};
   for (const auto& bucket : reducer.*&Fields::buckets_) {
-    if (bucket.expect_sparse_gradient) return {};
+    if (bucket.expect_sparse_gradient || !bucket.gradients.defined()) return {};
     addresses.push_back(bucket.gradients.unsafeGetTensorImpl());
   }
   return {reinterpret_cast<const char*>(addresses.data()), addresses.size() * sizeof(void*)};

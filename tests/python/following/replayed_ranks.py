@@ -16,6 +16,7 @@ from following.learner import Learner
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 rank, ranks = dist.get_rank(), dist.get_world_size()
+WITH_BUFFERS = "replayed" if torch.__version__ < "2.12" else "followed"
 
 
 def replica(**options):
@@ -81,7 +82,7 @@ for as_views in (False, True):
         *(evaluates, steps_by_itself, leaves_a_forward_open, replaces_a_buffer),
         *(replaces_the_gradients, wraps_anew, stops_syncing, stops_broadcasting),
     ):
-        like_eager(changes, ends="replayed")(change=change, as_views=as_views)
+        like_eager(changes, ends=WITH_BUFFERS)(change=change, as_views=as_views)
 
 
 @like_eager
@@ -110,7 +111,7 @@ def one_rank_has_more_batches(compile):
 
 @like_eager(ends="replayed")
 def the_step_accumulates_and_sums_its_loss(compile):
-    learner = replica()
+    learner = replica(broadcast_buffers=False)
 
     def step(x, y):
         learner.optimizer.zero_grad()
