@@ -174,7 +174,7 @@ StockWork StockCollective::issue() const {
 std::string StockCollective::str() const {
   const std::string own = name.substr(name.find("::") + 2);
   const size_t first = own.find_first_not_of('_');
-  const std::string kind = own.substr(first, own.find_last_not_of('_') + 1 - first);
+  std::string kind = own.substr(first, own.find_last_not_of('_') + 1 - first);
   const std::vector<at::Tensor>& tensors = read.empty() ? written : read;
   if (tensors.empty()) return kind;
   return c10::str(kind, " of ", tensors[0].numel(), " ", tensors[0].scalar_type());

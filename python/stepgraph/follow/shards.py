@@ -10,7 +10,7 @@ from torch import Tensor
 from stepgraph import _native, torch_compat
 
 
-def are_laid_out_alike(rows: Sequence[Sequence[Any]], kind: type) -> bool:
+def are_laid_out_alike(rows: Sequence[Sequence[Any]], kind: Any) -> bool:
     """Each row has a weight, and then its gradient and its moments."""
     return all(
         all(

@@ -40,7 +40,7 @@ class FunctionPart:
             ):
                 prover.hits += 1
                 self.last_skipped = self.calls
-                return skip.result(*made, given)
+                return skip.result(made[0], made[1], given)
         prover.drop_stale(given.key)
         signature = signature_of(given)
         if prover.is_due(signature):
