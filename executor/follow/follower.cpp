@@ -1,4 +1,4 @@
-// A call from its start to its end: the session, the tape's runs and the counts. operator_calls.cpp
+// A call from its start to its end: its scope, the tape's runs and the counts. operator_calls.cpp
 // has what becomes of each call of an operator.
 #include "stepgraph/executor/follow/follower.h"
 
@@ -62,9 +62,9 @@ std::string current_line() {
   return source.empty() ? Scope::current() : source;
 }
 
-class Follower::Session {
+class Follower::CallScope {
  public:
-  Session(Follower& follower, std::span<const at::Tensor> arguments)
+  CallScope(Follower& follower, std::span<const at::Tensor> arguments)
       : follower_(follower),
         unseen_([](const c10::StorageImpl* storage, bool by_host) {
           before_use(storage, "a read");
@@ -89,7 +89,7 @@ class Follower::Session {
     followers_in_calls.push_back(current_follower = &follower);
   }
 
-  ~Session() {
+  ~CallScope() {
     const auto lock = lock_tapes();
     std::erase(followers_in_calls, &follower_);
     current_follower = nullptr;
@@ -98,8 +98,8 @@ class Follower::Session {
     follower_.host_work_ = {};
   }
 
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
 
  private:
   Follower& follower_;
@@ -156,7 +156,7 @@ void Follower::call(const std::function<void()>& step, std::span<const at::Tenso
   has_parts_ = false;
   std::exception_ptr thrown;
   {
-    const Session session(*this, arguments);
+    const CallScope scope(*this, arguments);
     try {
       step();
     } catch (...) {

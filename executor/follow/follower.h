@@ -133,7 +133,7 @@ class Follower {
  private:
   friend class Part;
   friend class PartRecorder;
-  class Session;
+  class CallScope;
   using Stack = std::vector<c10::IValue>;
   struct Request;
 

@@ -147,7 +147,10 @@ bool Part::takes_its_branches(Follower& follower, std::span<const at::Tensor> ar
   const auto lock = Follower::lock_tapes();
   if (!fits(arguments)) return false;
   bool draws_alike = false;
-  draws_.repeat([&] { return !(draws_alike = true); });
+  draws_.repeat([&] {
+    draws_alike = true;
+    return false;  // so that the generator goes back
+  });
   if (!draws_alike) return false;
   return checks_.empty() || (bind(arguments) && (device_.is_cpu() || follower.enter_stream()) &&
                              !has_aliases() && conditions_hold(follower.tape_));

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "stepgraph/executor/follow/follower.h"
+#include "stepgraph/executor/outside/anchor.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 
 namespace stepgraph {

@@ -159,8 +159,9 @@ class Stacker {
 };
 
 Program stack_matmuls(Program program, const PassOptions& options) {
+  if (options.keep_scopes) return program;
   const std::map<int, std::vector<int>> levels = by_level(program);
-  if (options.keep_scopes || levels.empty()) return program;
+  if (levels.empty()) return program;
   return Stacker(std::move(program)).run(levels);
 }
 

@@ -23,7 +23,7 @@ from stepgraph.follow.rehearsal import Rehearsals
 from stepgraph.models import using
 from stepgraph.skip.bytecode import line_of
 from stepgraph.skip.parts import Parts
-from stepgraph.skip.proof import Prover, fitting, signature_of
+from stepgraph.skip.proof import Prover, Skip, fitting, signature_of
 from stepgraph.skip.stretch import Stretch
 from stepgraph.skip.values import Arguments
 from stepgraph.skip.whole import prove_step
@@ -144,14 +144,15 @@ class CompiledStep(Executor):
                 return self._step(*arguments, **options)
             given = Arguments(arguments, options)
         tensors = given.tensors if given else arguments
-        skips = self._prover.skips.get(given.key if given else len(arguments), ())
-        for skip in fitting(skips, tensors) if len(skips) > 1 else skips:
+        key = given.key if given else len(arguments)
+        skip: Skip | None
+        for skip in fitting(self._prover.skips.get(key, ()), tensors):
             if skip.holds(given):
                 made = skip.part.replay(self._handle, tensors)
                 if made is not None:
                     self._prover.hits += 1
                     return skip.build(made, given.containers if given else ())
-        skip, skips = None, ()  # or they would keep tensors alive that have been replaced
+        skip = None  # or it would keep tensors alive that have been replaced
         if not self._handle.can_call():
             return self._step(*arguments, **options)
         return self._follow(given or Arguments(arguments, options), arguments, options, self._skip)

@@ -33,8 +33,7 @@ class FunctionPart:
             return self.unskipped(arguments, options)
         self.calls += 1
         given = Arguments(arguments, options)
-        skips = prover.skips.get(given.key, ())
-        for skip in fitting(skips, given.tensors) if len(skips) > 1 else skips:
+        for skip in fitting(prover.skips.get(given.key, ()), given.tensors):
             if skip.holds(given) and (
                 made := skip.part.append(prover.follower, given.tensors, None)
             ):

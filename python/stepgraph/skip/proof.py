@@ -279,9 +279,9 @@ class Prover:
             self.charge(4)
 
 
-def fitting(skips: Sequence[Skip], tensors: Sequence[Tensor]) -> list[Skip]:
+def fitting(skips: Sequence[Skip], tensors: Sequence[Tensor]) -> Sequence[Skip]:
     """Among many, the shapes rule most out sooner than the host's state would."""
-    return [each for each in skips if each.part.fits(tensors)]
+    return [each for each in skips if each.part.fits(tensors)] if len(skips) > 1 else skips
 
 
 def signature_of(given: Arguments) -> Hashable:
