@@ -131,6 +131,7 @@ class Chunker {
         !cut(Matmul::right, 0))
       return std::nullopt;
     if (chunk_ == 0) sums_[entry] = rewriter_.add_temporary(DType::f32, out.sizes);
+    if (!sums_.contains(entry)) return std::nullopt;
     View sums = sums_.at(entry);
     sums.written = true;
     call.op = Matmul::adding_op;

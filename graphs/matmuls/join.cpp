@@ -182,6 +182,11 @@ class Joiner {
       whole->written = place == Matmul::out;
       call.arguments[place] = {*whole};
     }
+    if (std::ranges::any_of(call.arguments, [&](const Argument& operand) {
+          const View* view = operand.get<View>();
+          return view != nullptr && moves.has_moved(view->buffer);
+        }))
+      return std::nullopt;
     has_copies_ = moves.commit(order_) || has_copies_;
     for (const int entry : entries) call.take_in(node(entry));
     if (!put_in(rewriter_, order_, {entries, std::move(call)})) return std::nullopt;

@@ -66,11 +66,10 @@ std::optional<View> SideBySide::join(const std::vector<View>& parts, size_t alon
   const std::vector<int> order = memory_order(parts[0]);
   View whole = parts[0];
   whole.sizes[along] = 0;
-  std::set<int> buffers;
   for (const View& part : parts) {
     if (!rewriter_.is_private(part.buffer) || !is_plain(permuted(part, order)) ||
         part.bytes() != rewriter_.buffer(part.buffer).bytes ||
-        part.sizes[along] * size_of(part.dtype) % 16 != 0 || !buffers.insert(part.buffer).second)
+        part.sizes[along] * size_of(part.dtype) % 16 != 0 || !moved_.insert(part.buffer).second)
       return std::nullopt;
     whole.sizes[along] += part.sizes[along];
   }

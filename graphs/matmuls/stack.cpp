@@ -102,6 +102,8 @@ class Stacker {
                               std::map<int, Place>& moves) {
     if (!stacks_.contains(parts[0].buffer)) {
       const auto known = moves.find(parts[0].buffer);
+      const auto has_place = [&](const View& part) { return moves.contains(part.buffer); };
+      if (known != moves.end() && !std::ranges::all_of(parts, has_place)) return std::nullopt;
       const int stack =
           known != moves.end()
               ? known->second.stack
