@@ -85,17 +85,18 @@ std::shared_ptr<Communicator> Communicator::from_environment(const CommunicatorO
 
 std::shared_ptr<Communicator> Communicator::connect(const Membership& membership,
                                                     const CommunicatorOptions& options) {
-  return join(membership, options, nullptr);
+  membership.validate();
+  before_waiting_for_ranks();
+  return join(membership, options, nullptr, nullptr);
 }
 
 std::shared_ptr<Communicator> Communicator::join(const Membership& membership,
                                                  const CommunicatorOptions& options,
-                                                 const Engine* parent) {
-  membership.validate();
-  before_waiting_for_ranks();
+                                                 const Engine* parent,
+                                                 std::unique_ptr<Backend> stock) {
   Registry& known = registry();
   std::shared_ptr<Communicator> communicator(new Communicator(std::make_unique<Engine>(
-      known.next_id++, membership, checked(options, membership.size), parent)));
+      known.next_id++, membership, checked(options, membership.size), parent, std::move(stock))));
   const std::scoped_lock lock(known.mutex);
   std::erase_if(known.communicators, [](const auto& entry) { return entry.second.expired(); });
   known.communicators.emplace(communicator->id(), communicator);
@@ -120,6 +121,13 @@ std::vector<std::shared_ptr<Communicator>> Communicator::all() {
     if (auto communicator = weak.lock()) alive.push_back(std::move(communicator));
   }
   return alive;
+}
+
+std::shared_ptr<Communicator> Communicator::oldest_own() {
+  for (std::shared_ptr<Communicator>& each : all()) {
+    if (!each->engine().closed() && !each->engine().is_stock()) return std::move(each);
+  }
+  return nullptr;
 }
 
 Communicator::Communicator(std::unique_ptr<Engine> engine) : engine_(std::move(engine)) {}
@@ -239,7 +247,7 @@ std::shared_ptr<Communicator> Communicator::split(int color) {
     ++membership.size;
   }
   membership.world_size = std::max(parent.size, parent.world_size);
-  return join(membership, engine_->options(), engine_.get());
+  return join(membership, engine_->options(), engine_.get(), nullptr);
 }
 
 Work Communicator::watch(c10::Stream stream, std::string label) {

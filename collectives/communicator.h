@@ -20,6 +20,7 @@
 
 namespace stepgraph {
 
+class Backend;
 class Engine;
 
 /// A group of ranks. All of them make their communicators, and call their collectives, in the same
@@ -37,6 +38,8 @@ class Communicator {
   static std::shared_ptr<Communicator> find(int64_t id);
   /// Those of this process, oldest first.
   static std::vector<std::shared_ptr<Communicator>> all();
+  /// The oldest that is open, and does more than watch a stock group. Null if there is none.
+  static std::shared_ptr<Communicator> oldest_own();
 
   ~Communicator();
   Communicator(const Communicator&) = delete;
@@ -107,10 +110,12 @@ class Communicator {
   Engine& engine() const { return *engine_; }
 
  private:
+  friend class StockGroups;
+
   explicit Communicator(std::unique_ptr<Engine> engine);
   static std::shared_ptr<Communicator> join(const Membership& membership,
                                             const CommunicatorOptions& options,
-                                            const Engine* parent);
+                                            const Engine* parent, std::unique_ptr<Backend> stock);
 
   std::unique_ptr<Engine> engine_;
 };

@@ -70,6 +70,16 @@ void StepCollectives::give_up() const {
   }
 }
 
+bool StepCollectives::has_stock_groups() const {
+  return std::ranges::any_of(communicators_,
+                             [](const auto& each) { return each->engine().is_stock(); });
+}
+
+void StepCollectives::note_graph(const std::weak_ptr<RevocableGraph>& graph) const {
+  for (const auto& communicator : communicators_)
+    communicator->engine().backend().note_graph(graph);
+}
+
 void StepCollectives::check() const {
   for (const auto& communicator : communicators_) communicator->check();
 }

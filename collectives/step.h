@@ -14,6 +14,8 @@
 
 namespace stepgraph {
 
+class RevocableGraph;
+
 /// While it lives, this thread's collectives go through the dispatcher, where a recorder sees them,
 /// and reach no other rank. So ranks that disagree cannot hang before they have compared.
 class DryRun {
@@ -60,6 +62,7 @@ class StepCollectives {
   explicit StepCollectives(const DryRun::Uses& uses);
 
   bool empty() const { return communicators_.empty(); }
+  bool has_stock_groups() const;
   /// Of all its collectives together.
   int64_t bytes() const { return bytes_; }
   /// Whether one of its communicators has timing on.
@@ -76,6 +79,9 @@ class StepCollectives {
   StepScope scope(int64_t number = 0, std::shared_ptr<ReportList> reports = nullptr) {
     return {holds_, number, std::move(reports)};
   }
+
+  /// Lets a stock group destroy the graph when it ends.
+  void note_graph(const std::weak_ptr<RevocableGraph>& graph) const;
 
   /// Throws CollectiveError if a communicator has failed or is closed.
   void check() const;

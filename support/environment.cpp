@@ -150,6 +150,12 @@ bool nccl_registers_in_captures() {
   return text("NCCL_GRAPH_REGISTER") != "0";
 }
 
+// NCCL reads the variable in its first capture, or under NCCL_LOCAL_REGISTER=0 when it connects.
+bool let_nccl_capture_alone() {
+  if (text("NCCL_LOCAL_REGISTER") != "0") set_variable_default("NCCL_GRAPH_REGISTER", "0");
+  return !nccl_registers_in_captures() && text("NCCL_GRAPH_MIXING_SUPPORT") != "0";
+}
+
 bool is_tf32_allowed() {
   return text("NVIDIA_TF32_OVERRIDE") != "0";
 }

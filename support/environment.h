@@ -44,6 +44,10 @@ bool is_tf32_allowed();
 /// False once NCCL_GRAPH_REGISTER is 0. If true, a capture may wait for the other ranks.
 bool nccl_registers_in_captures();
 
+/// Turns that registration off unless the user has chosen. Returns whether a communicator that
+/// exists already can then be captured by one rank alone, and be used eagerly beside its graphs.
+bool let_nccl_capture_alone();
+
 /// Every variable of this process, to hand on to a child.
 std::map<std::string, std::string> inherited_variables();
 

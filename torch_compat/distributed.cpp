@@ -4,9 +4,12 @@
 #include <mutex>
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/torch_compat/dispatch_hook.h"
 
 namespace stepgraph {
 namespace {
@@ -16,7 +19,7 @@ using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 std::mutex groups_mutex;
 std::vector<c10::weak_intrusive_ptr<c10d::ProcessGroup>> known_groups;
 
-int64_t number_of(const Group& group) {
+int64_t group_number(const Group& group) {
   const std::scoped_lock lock(groups_mutex);
   const auto found = std::ranges::find(known_groups, group.get(),
                                        [](const auto& each) { return each._unsafe_get_target(); });
@@ -48,7 +51,7 @@ bool take_argument(const c10::IValue& value, std::vector<at::Tensor>& tensors,
   } else if (value.isInt() || value.isBool()) {
     into.words.push_back(value.isInt() ? value.toInt() : static_cast<int64_t>(value.toBool()));
   } else if (value.isObject() && is_group(value.type())) {
-    into.group = number_of(value.toCustomClass<c10d::ProcessGroup>());
+    into.group = group_number(value.toCustomClass<c10d::ProcessGroup>());
   } else if (value.isObject()) {
     const auto reduction = value.toCustomClass<c10d::ReduceOp>();
     into.words.push_back(reduction->op_);
@@ -84,7 +87,26 @@ c10::IValue make_argument(const c10::TypePtr& type, const at::Tensor*& tensor, c
 
 class EndedWork final : public c10d::Work {
  public:
-  explicit EndedWork(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) { finish(); }
+  explicit EndedWork(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
+    if (!tensors_.empty() && tensors_[0].is_cuda())
+      stream_ = c10::cuda::getCurrentCUDAStream(tensors_[0].device().index());
+    finish();
+  }
+
+  bool wait(std::chrono::milliseconds /*timeout*/) override {
+    synchronize();
+    return true;
+  }
+
+  // Inside a step, its streams are ordered when the tape runs.
+  void synchronize() override {
+    if (stream_ && !DispatchHook::active()) {
+      const c10::DeviceGuard on_device(stream_->device());
+      if (const auto now = c10::cuda::getCurrentCUDAStream(); now != *stream_)
+        order_streams(*stream_, now);
+    }
+    c10d::Work::synchronize();
+  }
 
   std::vector<at::Tensor> result() override { return tensors_; }
 
@@ -96,7 +118,23 @@ class EndedWork final : public c10d::Work {
 
  private:
   std::vector<at::Tensor> tensors_;
+  std::optional<c10::cuda::CUDAStream> stream_;
 };
+
+StockWork::Place place_in(c10d::Backend& backend) {
+  const std::vector<uint64_t> ranks = backend.getBackendOptions()->global_ranks_in_group;
+  return {backend.getRank(),
+          backend.getSize(),
+          {ranks.begin(), ranks.end()},
+          static_cast<int64_t>(backend.getSequenceNumberForGroup())};
+}
+
+// So that headers need not know the type.
+template <typename T>
+std::shared_ptr<T> shared(c10::intrusive_ptr<T> owner) {
+  T* const object = owner.get();
+  return {std::make_shared<c10::intrusive_ptr<T>>(std::move(owner)), object};
+}
 
 }  // namespace
 
@@ -123,16 +161,45 @@ bool StockWork::ends_within(std::chrono::milliseconds limit) const {
 }
 
 StockWork::Place StockWork::place() const {
-  const auto backend = group_->getBackend(at::kCPU);
-  const std::vector<uint64_t> ranks = backend->getBackendOptions()->global_ranks_in_group;
-  return {backend->getRank(),
-          backend->getSize(),
-          {ranks.begin(), ranks.end()},
-          static_cast<int64_t>(backend->getSequenceNumberForGroup())};
+  return place_in(*group_->getBackend(at::kCPU));
 }
 
 c10::intrusive_ptr<c10d::Store> StockWork::store() const {
   return group_->getStore();
+}
+
+std::optional<StockNccl> StockNccl::of(int64_t group) {
+  const Group found = group_numbered(group);
+  const std::vector<c10::Device> devices = found->getDeviceTypes();
+  if (std::ranges::none_of(devices, &c10::Device::is_cuda) ||
+      found->getBackend(at::kCUDA)->getBackendName() != "nccl" ||
+      c10d::debug_level() == c10d::DebugLevel::Detail) {
+    return std::nullopt;
+  }
+  StockNccl nccl;
+  nccl.backend_ = shared(found->getBackend(at::kCUDA));
+  nccl.store_ = shared(found->getStore());
+  return nccl;
+}
+
+int64_t StockNccl::number_of(c10d::ProcessGroup& group) {
+  return group_number(Group::reclaim_copy(&group));
+}
+
+StockWork::Place StockNccl::place() const {
+  return place_in(*backend_);
+}
+
+std::chrono::milliseconds StockNccl::timeout() const {
+  return backend_->getBackendOptions()->timeout;
+}
+
+std::shared_ptr<c10d::Store> StockNccl::store() const {
+  return store_;
+}
+
+void StockNccl::abort() const {
+  backend_->abort();
 }
 
 bool StockCollective::is_message(const c10::OperatorHandle& op) {
@@ -164,20 +231,35 @@ StockWork StockCollective::issue() const {
   const at::Tensor* next_written = written.data();
   const at::Tensor* next_read = read.data();
   const int64_t* word = words.data();
-  for (const c10::Argument& formal : op.schema().arguments())
+  const bool on_gpu = std::ranges::any_of(written.empty() ? read : written, &at::Tensor::is_cuda);
+  for (const c10::Argument& formal : op.schema().arguments()) {
     stack.push_back(
         make_argument(formal.type(), stack.empty() ? next_written : next_read, word, group));
+    if (on_gpu && formal.name() == "async_op") stack.back() = false;
+  }
   op.callBoxed(stack);
   return {group_numbered(group), stack.back().toCustomClass<c10d::Work>()};
 }
 
-std::string StockCollective::str() const {
+std::string StockCollective::kind() const {
   const std::string own = name.substr(name.find("::") + 2);
   const size_t first = own.find_first_not_of('_');
-  std::string kind = own.substr(first, own.find_last_not_of('_') + 1 - first);
+  return own.substr(first, own.find_last_not_of('_') + 1 - first);
+}
+
+std::string StockCollective::str() const {
   const std::vector<at::Tensor>& tensors = read.empty() ? written : read;
-  if (tensors.empty()) return kind;
-  return c10::str(kind, " of ", tensors[0].numel(), " ", tensors[0].scalar_type());
+  if (tensors.empty()) return kind();
+  return c10::str(kind(), " of ", tensors[0].numel(), " ", tensors[0].scalar_type());
+}
+
+int64_t StockCollective::bytes() const {
+  const auto total = [](const std::vector<at::Tensor>& tensors) {
+    int64_t sum = 0;
+    for (const at::Tensor& tensor : tensors) sum += static_cast<int64_t>(tensor.nbytes());
+    return sum;
+  };
+  return std::max(total(written), total(read));
 }
 
 void StockCollective::answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) const {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,7 @@ class OperatorHandle;
 }
 
 namespace c10d {
+class Backend;
 class ProcessGroup;
 class Store;
 class Work;
@@ -54,6 +56,27 @@ class StockWork {
   c10::intrusive_ptr<c10d::Work> work_;
 };
 
+/// The NCCL back end of a process group, which this keeps alive.
+class StockNccl {
+ public:
+  /// Nothing for another back end, or for one that checks each collective on the host.
+  static std::optional<StockNccl> of(int64_t group);
+  /// As a StockCollective has it.
+  static int64_t number_of(c10d::ProcessGroup& group);
+
+  const c10d::Backend* backend() const { return backend_.get(); }
+  StockWork::Place place() const;
+  /// The user may change it at any time.
+  std::chrono::milliseconds timeout() const;
+  std::shared_ptr<c10d::Store> store() const;
+  /// Frees the GPU at once, and returns when no graph that captured it lives.
+  void abort() const;
+
+ private:
+  std::shared_ptr<c10d::Backend> backend_;
+  std::shared_ptr<c10d::Store> store_;
+};
+
 struct StockCollective {
   /// Nothing for a barrier, a message between two ranks, or a reduction with a factor.
   static std::optional<StockCollective> of(const c10::OperatorHandle& op,
@@ -61,9 +84,14 @@ struct StockCollective {
   /// Whether it is a send or a receive.
   static bool is_message(const c10::OperatorHandle& op);
 
+  /// On a GPU it goes to the current stream.
   StockWork issue() const;
+  /// `allreduce`
+  std::string kind() const;
   /// `allreduce of 114 Float`
   std::string str() const;
+  /// Of what it writes or what it reads, whichever is more.
+  int64_t bytes() const;
   /// Replaces its arguments on the stack with its results, whose Work has ended.
   void answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) const;
 

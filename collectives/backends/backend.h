@@ -12,8 +12,11 @@
 #include "stepgraph/collectives/common/options.h"
 #include "stepgraph/collectives/operations/operation.h"
 #include "stepgraph/collectives/rendezvous/rendezvous.h"
+#include "stepgraph/support/revocable_graph.h"
 
 namespace stepgraph {
+
+class StockNccl;
 
 /// What moves the data between ranks. All but run() may be called from any thread.
 class Backend {
@@ -29,8 +32,12 @@ class Backend {
   virtual void abort() {}
   /// Puts off the shutdown while the result lives.
   virtual std::shared_ptr<void> hold() { return nullptr; }
+  /// In place of that, for a back end whose end is not stepgraph's to put off.
+  virtual void note_graph(const std::weak_ptr<RevocableGraph>& /*graph*/) {}
   /// Ends in bounded time.
   virtual void close() {}
+  /// For a back end that has a timeout of its own.
+  virtual std::optional<std::chrono::milliseconds> timeout() { return std::nullopt; }
 };
 
 /// Moves data through the store, and ends each operation before it returns.
@@ -48,5 +55,9 @@ std::unique_ptr<Backend> make_local_backend(const std::optional<SimulatedLink>& 
 std::unique_ptr<Backend> make_nccl_backend(Rendezvous& rendezvous, c10::Device device,
                                            std::chrono::milliseconds timeout,
                                            const std::function<void()>& check_peers);
+
+/// Leaves the launches to torch. So a rank whose collective is captured and one that calls torch
+/// itself make the same call of NCCL's, on the same communicator.
+std::unique_ptr<Backend> make_stock_backend(StockNccl group);
 
 }  // namespace stepgraph

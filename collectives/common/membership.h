@@ -1,9 +1,14 @@
 // A rank's place: in its group, and on its machine's GPUs.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+namespace c10d {
+class Store;
+}
 
 namespace stepgraph {
 
@@ -25,6 +30,10 @@ struct Membership {
   std::optional<int> launcher_generation;
 
   int world_size = 0;  ///< of a sub-group: the count of all ranks
+
+  /// Of a group of torch.distributed, which is only watched. Its ranks never meet there, and each
+  /// begins and ends when it likes.
+  std::shared_ptr<c10d::Store> stock_store;
 
   int world_rank(int member) const { return world_ranks.empty() ? member : world_ranks[member]; }
   int own_world_rank() const { return world_rank(rank); }

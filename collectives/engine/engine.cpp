@@ -21,11 +21,12 @@ constexpr std::chrono::milliseconds short_wait(2000);
 }  // namespace
 
 Engine::Engine(int64_t id, const Membership& membership, const CommunicatorOptions& options,
-               const Engine* parent)
+               const Engine* parent, std::unique_ptr<Backend> stock)
     : id_(id),
       options_(options),
       family_(parent != nullptr ? parent->family_ : std::make_shared<Family>()),
-      rendezvous_(membership, options.timeout) {
+      rendezvous_(membership, options.timeout),
+      backend_(std::move(stock)) {
   try {
     set_up();
   } catch (const std::exception& error) {
@@ -38,7 +39,7 @@ Engine::Engine(int64_t id, const Membership& membership, const CommunicatorOptio
 
 void Engine::set_up() {
   if (membership().size > 1) {
-    rendezvous_.announce(lifeline_.emplace(membership()).place());
+    if (!is_stock()) rendezvous_.announce(lifeline_.emplace(membership()).place());
     peers_.emplace(membership(), rendezvous_.prefix());
   }
   if (device().is_cuda()) at::globalContext().lazyInitDevice(c10::kCUDA);
@@ -51,9 +52,9 @@ void Engine::set_up() {
       lanes_ ? std::shared_ptr<int>(lanes_, lanes_->abort_flag()) : std::make_shared<int>();
   journal_ = std::make_shared<Journal>(ring, abort_flag_, health_, Environment::read().timing);
   completions_ = std::make_shared<CompletionSource>(journal_);
-  if (membership().size == 1) {
+  if (!backend_ && membership().size == 1) {
     backend_ = make_local_backend(options_.simulated_link, device());
-  } else {
+  } else if (!backend_) {
     backend_ = lanes_ ? make_nccl_backend(rendezvous_, device(), options_.timeout,
                                           [this] { check_peers(); })
                       : make_cpu_backend(rendezvous_, [well = health_] { return well->failing(); });
@@ -109,6 +110,7 @@ void Engine::abort() {
 
 std::vector<std::string> Engine::exchange(const std::string& purpose, const std::string& value) {
   check();
+  if (is_stock()) throw InputError(only_watches);
   try {
     return rendezvous_.gather(purpose, value);
   } catch (const CollectiveError& error) {
@@ -149,11 +151,14 @@ Work Engine::watch(c10::Stream stream, std::string label) {
 
 void Engine::check() const {
   health_->check();
-  if (closed_) throw CollectiveError("The communicator is closed. Make a new one.");
+  if (!closed_) return;
+  throw CollectiveError(is_stock() ? "The step's process group has been destroyed."
+                                   : "The communicator is closed. Make a new one.");
 }
 
 void Engine::close() {
   if (closed_) return;
+  if (is_stock()) throw InputError(only_watches);
   const auto graphs_are_gone = [this] { return callers_graphs_.sweep(); };
   if (!graphs_are_gone()) drain(false);  // CUDA keeps a graph until its last launch has ended
   if (!poll_until(graphs_are_gone, Clock::now() + std::min(options_.timeout, short_wait) / 2)) {
@@ -193,7 +198,8 @@ void Engine::shut_down(bool in_a_hurry) {
   const int64_t round = journal_->read().round;
   // Before NCCL's connections break, so that the others can tell why they did.
   said_farewell_ = !health_->failing();
-  if (peers_ && said_farewell_) peers_->say({round});
+  // A stock group's ranks may have shown different collectives, so their rounds prove nothing.
+  if (peers_ && said_farewell_ && !is_stock()) peers_->say({round});
   journal_->close();
   journal_->hook_queue().flush();
   if (health_->failing()) backend_->abort();

@@ -25,15 +25,17 @@ class Lanes;
 /// ways in which a collective reaches the device.
 class Engine final : private Surroundings {
  public:
-  /// The options name a device. A sub-group has a `parent`.
+  /// The options name a device. A sub-group has a `parent`, and a stock group its own back end.
   Engine(int64_t id, const Membership& membership, const CommunicatorOptions& options,
-         const Engine* parent);
+         const Engine* parent, std::unique_ptr<Backend> stock = nullptr);
   ~Engine() override;
 
   int64_t id() const { return id_; }
   const Membership& membership() const { return rendezvous_.membership(); }
   /// The same on all of its ranks, and for no other communicator.
   const std::string& name() const { return rendezvous_.prefix(); }
+  /// Whether it only watches a group of torch.distributed.
+  bool is_stock() const { return membership().stock_store != nullptr; }
   bool closed() const { return closed_; }
   const CommunicatorOptions& options() const { return options_; }
   c10::Device device() const { return *options_.device; }
@@ -42,6 +44,7 @@ class Engine final : private Surroundings {
   const std::shared_ptr<Journal>& journal() const { return journal_; }
   const std::shared_ptr<Health>& health() const { return health_; }
   Watchdog& watchdog() { return *watchdog_; }
+  Backend& backend() { return *backend_; }
 
   /// What the communicator's calls do.
   Work submit(Operation operation, const CallOptions& options);
@@ -66,6 +69,9 @@ class Engine final : private Surroundings {
   void shut_down(bool in_a_hurry);
 
  private:
+  static constexpr const char* only_watches =
+      "This communicator only watches a process group. Call torch.distributed for that.";
+
   /// A group and its sub-groups. A step that goes on after an abort in one would feed rubbish to
   /// the others, so they fail together.
   struct Family {
@@ -77,6 +83,7 @@ class Engine final : private Surroundings {
   RollCall listen() override;
   void say(const LastWord& word) override;
   void abort() override;
+  std::optional<std::chrono::milliseconds> stock_timeout() override { return backend_->timeout(); }
 
   void set_up();
   /// Throws CollectiveError if a peer has died or failed, for as long as there is no watchdog.

@@ -12,6 +12,7 @@
 #include "stepgraph/collectives/engine/lanes.h"
 #include "stepgraph/collectives/operations/staged.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/torch_compat/distributed.h"
 
 namespace stepgraph {
 namespace {
@@ -30,6 +31,7 @@ void order_after(cudaStream_t lane, c10::Stream origin, const CallOptions& optio
 
 void Engine::prepare(Operation& operation) const {
   check();
+  if (is_stock() && operation.stock == nullptr) throw InputError(only_watches);
   operation.validate(device(), membership().rank, membership().size);
   if (!operation.timeout) operation.timeout = options_.timeout;
 }
@@ -42,6 +44,12 @@ std::shared_ptr<Site> Engine::add_site(const Operation& operation, bool captured
             .timeout = *operation.timeout,
             .captured = captured,
             .on_host = !lanes_};
+  if (const StockCollective* stock = operation.stock) {
+    site.operation = stock->kind();
+    site.description = stock->str();
+    site.bytes = stock->bytes();
+    site.whole_group = true;
+  }
   for (const Transfer& transfer : operation.transfers) {
     if (is_point_to_point(transfer.kind)) site.peers.push_back(transfer.peer);
     site.whole_group = site.whole_group || !is_point_to_point(transfer.kind);
@@ -86,8 +94,12 @@ std::shared_ptr<void> Engine::run_marked(const Operation& operation, const Site&
   const auto end_range = c10::make_scope_exit([] { nvtxRangePop(); });
   mark(site.start_tag());
   try {
-    backend_->run(staged->plain(), stream);
+    backend_->run(is_stock() ? operation : staged->plain(), stream);
   } catch (const std::exception& error) {
+    if (is_stock() && !health_->failing()) {
+      if (!site.captured) mark(site.end_tag());
+      throw;  // as torch does, and the group goes on if it can
+    }
     health_->raise(error.what());
     const std::string message = health_->message();
     if (!site.captured) mark(site.end_tag());

@@ -32,6 +32,8 @@ struct Transfer {
   std::string str(int rank) const;
 };
 
+struct StockCollective;
+
 /// One launch, whichever back end runs it.
 struct Operation {
   std::vector<Transfer> transfers;
@@ -46,6 +48,9 @@ struct Operation {
   /// One number that multiplies this rank's values first; 0 clears even NaN. An average then
   /// divides by the sum of the weights.
   at::Tensor weight;
+
+  /// In place of transfers. It outlives this.
+  const StockCollective* stock = nullptr;
 
   /// Of its transfers' kind, or `coalesced` if they differ.
   std::string_view name() const;

@@ -37,7 +37,13 @@ class Contact {
       : rank_(membership.rank),
         size_(membership.size),
         prefix_(std::move(prefix)),
-        store_(Store::connect(membership.host, membership.port, connect_limit)) {}
+        store_(membership.stock_store
+                   ? Store::clone(*membership.stock_store)
+                   : Store::connect(membership.host, membership.port, connect_limit)),
+        earlier_words_(size_) {
+    for (int rank = 0; membership.stock_store && rank < size_; ++rank)
+      earlier_words_[rank] = word_of(rank);
+  }
 
   const RollCall& roll() const { return roll_; }
 
@@ -76,8 +82,8 @@ class Contact {
     if (words_ == before) return false;
     for (int rank = 0; rank < size_; ++rank) {
       if (roll_.words.contains(rank)) continue;
-      const std::string key = last_word_key(prefix_, rank);
-      if (store_.has({key})) roll_.words[rank] = LastWord::decode(store_.get(key));
+      if (const std::string word = word_of(rank); word != earlier_words_[rank])
+        roll_.words[rank] = LastWord::decode(word);
       roll_.busy[rank] = signs_ > 0 ? work_of(store_, prefix_, rank) : "";
     }
     std::erase_if(roll_.busy, [](const auto& entry) { return entry.second.empty(); });
@@ -85,10 +91,17 @@ class Contact {
   }
 
  private:
+  std::string word_of(int rank) const {
+    const std::string key = last_word_key(prefix_, rank);
+    return store_.has({key}) ? store_.get(key) : std::string();
+  }
+
   int rank_;
   int size_;
   std::string prefix_;
   Store store_;
+  // A stock group's ranks agree on no new keys, so they may find those of a job that has failed.
+  std::vector<std::string> earlier_words_;
   RollCall roll_;
   int64_t words_ = 0;
   int64_t signs_ = 0;
@@ -128,7 +141,7 @@ struct Peers::Line {
       lock.unlock();
       if (word) contact.say(*word);
       contact.trade_signs();
-      contact.watch_next_rank();
+      if (!membership.stock_store) contact.watch_next_rank();
       const bool news = contact.read_words();
       lock.lock();
       if (news) roll = contact.roll();

@@ -266,7 +266,8 @@ class Rendezvous::Connection {
 
 Rendezvous::Rendezvous(const Membership& membership, milliseconds timeout)
     : membership_(membership), timeout_(timeout) {
-  if (membership.size == 1) return;
+  if (membership.stock_store) prefix_ = membership.key;
+  if (membership.size == 1 || membership.stock_store) return;
   if (is_host(membership)) host_store_once(membership);
   const auto connection = std::make_shared<std::shared_ptr<Connection>>();
   const Clock::time_point start = Clock::now();
@@ -310,7 +311,7 @@ void Rendezvous::announce(const std::string& place) {
 }
 
 void Rendezvous::excuse(const std::string& reason) {
-  if (membership_.size == 1 || (reason.empty() && !excused_)) return;
+  if (membership_.size == 1 || membership_.stock_store || (reason.empty() && !excused_)) return;
   connected(nullptr, &Connection::excuse, reason);
   excused_ = !reason.empty();
 }

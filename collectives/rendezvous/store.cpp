@@ -16,26 +16,32 @@
 namespace stepgraph {
 namespace {
 
+constexpr const char* stock_store_name = "The process group's store";
+
+std::string store_name(const std::string& host, int port) {
+  return fmt::format("The store at {}:{}", host, port);
+}
+
 template <typename Call>
-auto translating_errors(const std::string& host, int port, const char* what, const Call& call) {
+auto translating_errors(const std::string& name, const char* what, const Call& call) {
   try {
     return call();
   } catch (const std::exception& error) {
     const std::string_view reason = error.what();  // torch appends a backtrace
-    throw CollectiveError(fmt::format("The store at {}:{} {} ({}).", host, port, what,
-                                      reason.substr(0, reason.find('\n'))));
+    throw CollectiveError(
+        fmt::format("{} {} ({}).", name, what, reason.substr(0, reason.find('\n'))));
   }
 }
 
 template <typename Call>
-auto ask(const c10d::TCPStore& store, const Call& call) {
-  return translating_errors(store.getHost(), store.getPort(),
-                            "is gone, as rank 0 or the launcher has ended", call);
+auto ask(const std::string& name, const Call& call) {
+  return translating_errors(name, "is gone, as rank 0 or the launcher has ended", call);
 }
 
 }  // namespace
 
-Store::Store(std::shared_ptr<c10d::TCPStore> store) : store_(std::move(store)) {}
+Store::Store(std::shared_ptr<c10d::Store> store, std::string name, int port)
+    : store_(std::move(store)), name_(std::move(name)), port_(port) {}
 
 Store Store::host(const std::string& host, int port) {
   c10d::TCPStoreOptions options{.isServer = true, .waitWorkers = false};
@@ -50,9 +56,10 @@ Store Store::host(const std::string& host, int port) {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    return Store(std::make_shared<c10d::TCPStore>(host, options));
+    const auto server = std::make_shared<c10d::TCPStore>(host, options);
+    return Store(server, store_name(host, server->getPort()), server->getPort());
   };
-  return translating_errors(host, port, "did not start",
+  return translating_errors(store_name(host, port), "did not start",
                             [&] { return std::async(std::launch::async, start).get(); });
 }
 
@@ -70,36 +77,40 @@ Store Store::connect(const std::string& host, int port, std::chrono::millisecond
   }
   const c10d::TCPStoreOptions options{
       .port = static_cast<uint16_t>(port), .waitWorkers = false, .timeout = timeout};
-  return translating_errors(host, port, "refused this rank",
-                            [&] { return Store(std::make_shared<c10d::TCPStore>(host, options)); });
+  const std::string name = store_name(host, port);
+  return translating_errors(name, "refused this rank", [&] {
+    return Store(std::make_shared<c10d::TCPStore>(host, options), name, port);
+  });
 }
 
-int Store::port() const {
-  return store_->getPort();
+Store Store::clone(c10d::Store& store) {
+  const auto owner = std::make_shared<c10::intrusive_ptr<c10d::Store>>(
+      ask(stock_store_name, [&] { return store.clone(); }));
+  return {{owner, owner->get()}, stock_store_name, 0};
 }
 
 void Store::set(const std::string& key, std::string_view value) const {
-  ask(*store_, [&] { store_->set(key, std::vector<uint8_t>(value.begin(), value.end())); });
+  ask(name_, [&] { store_->set(key, std::vector<uint8_t>(value.begin(), value.end())); });
 }
 
 std::string Store::get(const std::string& key) const {
-  return ask(*store_, [&] { return store_->get_to_str(key); });
+  return ask(name_, [&] { return store_->get_to_str(key); });
 }
 
 int64_t Store::add(const std::string& key, int64_t amount) const {
-  return ask(*store_, [&] { return store_->add(key, amount); });
+  return ask(name_, [&] { return store_->add(key, amount); });
 }
 
 bool Store::has(const std::vector<std::string>& keys) const {
-  return ask(*store_, [&] { return store_->check(keys); });
+  return ask(name_, [&] { return store_->check(keys); });
 }
 
 void Store::erase(const std::string& key) const {
-  ask(*store_, [&] { store_->deleteKey(key); });
+  ask(name_, [&] { store_->deleteKey(key); });
 }
 
 int64_t Store::key_count() const {
-  return ask(*store_, [&] { return store_->getNumKeys(); });
+  return ask(name_, [&] { return store_->getNumKeys(); });
 }
 
 }  // namespace stepgraph

@@ -8,12 +8,12 @@
 #include <vector>
 
 namespace c10d {
-class TCPStore;
+class Store;
 }
 
 namespace stepgraph {
 
-/// A connection to a c10d::TCPStore. Calls throw CollectiveError once the store is gone, and block
+/// A connection to a c10d::Store. Calls throw CollectiveError once the store is gone, and block
 /// for as long as its host is suspended.
 class Store {
  public:
@@ -25,7 +25,10 @@ class Store {
   static Store host(const std::string& host, int port);
   static Store connect(const std::string& host, int port, std::chrono::milliseconds timeout);
 
-  int port() const;
+  /// Another connection to it.
+  static Store clone(c10d::Store& store);
+
+  int port() const { return port_; }
 
   void set(const std::string& key, std::string_view value) const;
   std::string get(const std::string& key) const;
@@ -35,9 +38,11 @@ class Store {
   int64_t key_count() const;
 
  private:
-  explicit Store(std::shared_ptr<c10d::TCPStore> store);
+  Store(std::shared_ptr<c10d::Store> store, std::string name, int port);
 
-  std::shared_ptr<c10d::TCPStore> store_;
+  std::shared_ptr<c10d::Store> store_;
+  std::string name_;
+  int port_;
 };
 
 }  // namespace stepgraph

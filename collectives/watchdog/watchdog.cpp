@@ -99,7 +99,9 @@ void Watchdog::run_poller() {
 std::optional<int> Watchdog::heed_peers(const Journal::Position& position) {
   const RollCall roll = surroundings_.listen();
   // Without the store, no rank could warn the others before it aborts.
-  if (roll.store_is_gone && !roll.words.contains(0)) health_.raise("The ranks have lost touch.");
+  // A stock job goes on when the first rank has ended, as it does in torch.
+  if (roll.store_is_gone && !roll.words.contains(0) && !membership_.stock_store)
+    health_.raise("The ranks have lost touch.");
   const Site* site = position.standing ? position.standing->site.get() : nullptr;
   std::optional<int> dead;
   for (const auto& [rank, word] : roll.words) {
@@ -141,8 +143,9 @@ void Watchdog::run_timer() {
     if (dead) since_death += passed;
     if (dead && since_death > wait_for_the_dead)
       health_.raise(death_of(membership_.world_rank(*dead)));
-    const auto limit = position.standing ? position.standing->site->timeout
-                                         : timeout_ * (is_step ? step_patience : 1);
+    const std::optional<std::chrono::milliseconds> stock = surroundings_.stock_timeout();
+    const auto limit = position.standing ? stock.value_or(position.standing->site->timeout)
+                                         : stock.value_or(timeout_) * (is_step ? step_patience : 1);
     if (age <= limit) continue;
     health_.raise(fmt::format("Rank {} waited {} for {}.", membership_.own_world_rank(),
                               format_seconds(limit),

@@ -37,6 +37,8 @@ class Surroundings {
   virtual RollCall listen() = 0;
   virtual void say(const LastWord& word) = 0;
   virtual void abort() = 0;
+  /// That of a group of torch.distributed, which stands for all others.
+  virtual std::optional<std::chrono::milliseconds> stock_timeout() { return std::nullopt; }
 };
 
 /// Ends a communicator whose work hangs, whose back end fails, or whose peer has given up.

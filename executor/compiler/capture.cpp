@@ -78,6 +78,7 @@ void make_runner(StepContext& context, Variant& variant, Arena& arena, int slots
   const StepScope scope = variant.collectives.scope();
   const AsIsParts parts(&functions);
   variant.runner = make_gpu_runner(plan, variant.survey, variant.bindings, arena, slots);
+  variant.collectives.note_graph(variant.runner->graph());
   check_cuda(cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream()), "compiling");
 }
 

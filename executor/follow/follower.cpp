@@ -80,6 +80,9 @@ class Follower::CallScope {
           follower.rehearsal_->after(call);
         }) {
     PointerWatch::set_handler(&before_pointer);
+    follower.stream_has_run_tape_ = false;
+    if (const c10::Device device = follower.device(); device.is_cuda())
+      follower.callers_stream_ = c10::cuda::getCurrentCUDAStream(device.index());
     follower.arguments_.clear();
     for (const at::Tensor& tensor : arguments) {
       if (tensor.has_storage())
@@ -93,7 +96,7 @@ class Follower::CallScope {
     const auto lock = lock_tapes();
     std::erase(followers_in_calls, &follower_);
     current_follower = nullptr;
-    follower_.stream_.reset();
+    follower_.stream_ = follower_.callers_stream_ = std::nullopt;
     follower_.constants_ = {};
     follower_.host_work_ = {};
   }
@@ -251,23 +254,40 @@ void Follower::move_to(c10::Device gpu) {
 bool Follower::enter_stream() {
   const c10::cuda::CUDAStream now = c10::cuda::getCurrentCUDAStream(device().index());
   if (stream_ == now && !stream_captures_) return true;
-  if (stream_ != now && !tape_.empty()) split("a change of stream", "Keep the step on one stream.");
   stream_captures_ = is_capturing(now);
-  if (stream_ && stream_ != now && std::exchange(stream_has_run_tape_, false) &&
-      !stream_captures_) {
+  if (stream_captures_) {
+    if (stream_ != now) split("a capture", "Capture before the step.");
+  } else if (stream_ && stream_ != now) {
     const c10::cuda::CUDAGuard on_device(device());
-    order_streams(*stream_, now);
+    if (stream_has_run_tape_ && !is_capturing(*stream_)) order_streams(*stream_, now);
+    note_order(now, nullptr, nullptr);
   }
   stream_ = now;
   return !stream_captures_;
+}
+
+bool Follower::can_order(c10::cuda::CUDAStream stream) const {
+  return stream.device() == device() && !is_capturing(stream);
+}
+
+void Follower::note_order(c10::cuda::CUDAStream stream, cudaEvent_t event,
+                          std::shared_ptr<void> owner) {
+  const auto lock = lock_tapes();
+  ++course_.waits;
+  if (tape_.empty()) return;
+  note_break("a use of another stream");
+  if (stream_) streams_.add(*stream_);
+  event != nullptr ? streams_.add(event, stream, std::move(owner)) : streams_.add(stream);
 }
 
 void Follower::flush(Flush how) {
   const auto lock = lock_tapes();
   if (tape_.empty()) return;
   const DispatchHook::Suspend unseen;
-  const c10::cuda::OptionalCUDAStreamGuard on_stream(stream_ ? std::optional<c10::Stream>(*stream_)
-                                                             : std::nullopt);
+  const TapeStreams streams = std::exchange(streams_, {});
+  const auto stream = !streams.empty() && callers_stream_ ? callers_stream_ : stream_;
+  const c10::cuda::OptionalCUDAStreamGuard on_stream(stream ? std::optional<c10::Stream>(*stream)
+                                                            : std::nullopt);
   Tape::Stretch all = tape_.take();
   if (const auto part = std::exchange(first_part_, nullptr)) part->note_run_with(all.trace);
   ++course_.segments;
@@ -295,9 +315,11 @@ void Follower::flush(Flush how) {
                          .arguments = &arguments_,
                          .salvage = give_all});
     };
+    if (stream) streams.before_run(*stream);
     // Gloo's threads copy this one's state, and need Python's lock for the hooks in it.
     segment->has_collectives ? while_waiting(run) : run();
     give_all(std::move(ran.kept));
+    if (stream) streams.after_run(*stream, all.kept);
     if (ran.as_graph) return;
     course_.direct += static_cast<int64_t>(length);
     if (!segment->failure.empty()) {
@@ -402,7 +424,8 @@ UpdateGuard Follower::guard_for(at::TensorList parameters) {
     if (!gates_.defined()) gates_ = UpdateGuard::make_gates(device());
     return gates_;
   };
-  return UpdateGuard::of_call(gates, parameters, has_stock_ranks_ && device().is_cpu());
+  return UpdateGuard::of_call(gates, parameters, has_stock_ranks_ && device().is_cpu(),
+                              stock_gate_.lock().get());
 }
 
 int64_t Follower::add_part(AsIsFunction function) {

@@ -22,6 +22,7 @@
 #include "stepgraph/executor/follow/rehearsal.h"
 #include "stepgraph/executor/follow/segment_cache.h"
 #include "stepgraph/executor/follow/tape.h"
+#include "stepgraph/executor/follow/tape_streams.h"
 #include "stepgraph/executor/launch/recovery.h"
 #include "stepgraph/executor/launch/replay.h"
 #include "stepgraph/graphs/record/storage_map.h"
@@ -30,6 +31,7 @@
 namespace stepgraph {
 
 class Part;
+struct StockCollective;
 
 class Follower {
  public:
@@ -75,6 +77,13 @@ class Follower {
   /// that memory can be a temporary. False if the storage has to be resized after all.
   bool allocate_storage(const at::Tensor& tensor);
   bool free_storage(const at::Tensor& tensor);
+
+  /// Whether this stream may record or wait for an event without the tape having run.
+  bool can_order(c10::cuda::CUDAStream stream) const;
+  /// It has recorded `event`, which `owner` keeps alive, or with none has waited for one.
+  void note_order(c10::cuda::CUDAStream stream, cudaEvent_t event, std::shared_ptr<void> owner);
+  /// From now on the collectives of torch.distributed run at their turn.
+  void keep_stock_collectives_eager() { has_messages_ = true; }
 
   /// Lets a host language give up its own lock while a thread waits for another's tape.
   static void set_while_waiting(void (*run)(const std::function<void()>&));
@@ -143,6 +152,8 @@ class Follower {
 
   void on_call(Request& request);
   void take_stock_collective(Request& request);
+  bool can_put_off(const StockCollective& collective);
+  bool take_stream_of_use(Request& request);
   bool take_uploads(Request& request);
   void run_on_host(Request& request);
   void defer(Request& request, const KnownCall& known, const Description& given);
@@ -189,7 +200,8 @@ class Follower {
   int64_t mostly_eager_in_a_row_ = 0;
   bool has_warned_ = false;
   bool has_stock_ranks_ = false;  // it has called torch.distributed on the CPU
-  bool has_messages_ = false;     // it has sent or received with torch.distributed
+  bool has_messages_ = false;     // it has sent, received or coalesced with torch.distributed
+  std::weak_ptr<Communicator> stock_gate_;  // of the NCCL group with peers that it used last
   std::optional<std::string> warning_;
   std::atomic<bool> timing_;
   int64_t handles_ = 0;
@@ -199,6 +211,8 @@ class Follower {
   Course course_;
   std::vector<const c10::StorageImpl*> arguments_;
   std::optional<c10::cuda::CUDAStream> stream_;
+  std::optional<c10::cuda::CUDAStream> callers_stream_;
+  TapeStreams streams_;  // empty while the tape knows of that one alone
   bool stream_has_run_tape_ = false;
   bool stream_captures_ = false;
   bool has_parts_ = false;

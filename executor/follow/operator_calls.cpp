@@ -6,7 +6,6 @@
 
 #include "stepgraph/executor/follow/bad_indices.h"
 #include "stepgraph/executor/follow/request.h"
-#include "stepgraph/executor/follow/stock_collectives.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/record/call.h"
 #include "stepgraph/graphs/record/stand_ins.h"
@@ -101,6 +100,7 @@ void Follower::on_call(Request& request) {
     case Kind::view:
       return request.run();
     case Kind::resize:
+      if (take_stream_of_use(request)) return;
       if (is_on_tape(request)) split(facts.name, "Make the tensor in its final size.");
       return request.run();
     case Kind::host: {
@@ -165,35 +165,16 @@ void Follower::on_call(Request& request) {
   }
 }
 
-// On the tape it is waited for where it is issued. Beside messages that could deadlock, and the
-// first call shows whether there are any.
-void Follower::take_stock_collective(Request& request) {
-  has_stock_ranks_ = has_stock_ranks_ || device().is_cpu();
-  has_messages_ = has_messages_ || StockCollective::is_message(request.op);
-  if (rehearsal_ && !request.arguments().empty()) {
-    for_each_tensor(request.arguments()[0], [&](const at::Tensor& written) {
-      if (storage_in(written) != nullptr) back_up(written);
-    });
-  }
-  std::optional<StockCollective> collective;
-  if (device().is_cpu() && call_number_ > 1 && !has_messages_) {
-    collective = StockCollective::of(request.op,
-                                     torch::jit::last(request.stack, request.arguments().size()));
-  }
-  const auto can_wait = [](const at::Tensor& tensor) {
-    return tensor.is_cpu() && is_plain_tensor(tensor);
-  };
-  if (!collective || !std::ranges::all_of(collective->written, can_wait) ||
-      !std::ranges::all_of(collective->read, can_wait)) {
-    if (call_number_ > 1 || device().is_cuda()) return run_eagerly(request, "of torch.distributed");
-    flush();
-    note_break(request.facts.name + " on new shapes");
-    course_.was_eager = true;
-    return request.run();
-  }
-  const DispatchHook::Resume seen;
-  call_as_operator(*collective);
-  collective->answer(request.op, request.stack);
+// A storage that the tape makes has no memory yet, and gets this when it does.
+bool Follower::take_stream_of_use(Request& request) {
+  if (request.facts.name != "aten::record_stream" ||
+      !tape_.makes(storage_in(request.arguments()[0].toTensor())))
+    return false;
+  const c10::cuda::CUDAStream stream(request.stack.back().toStream());
+  if (!can_order(stream)) return false;
+  note_order(stream, nullptr, nullptr);
+  torch::jit::drop(request.stack, request.arguments().size());
+  return true;
 }
 
 void Follower::defer(Request& request, const KnownCall& known, const Description& given) {

@@ -27,12 +27,9 @@ void RankAgreement::note(const KnownCall& call) {
 bool RankAgreement::compare(const std::vector<at::Tensor>& replicated, c10::Device device,
                             bool is_last_call) {
   if (std::ranges::none_of(noted_, [](const auto& entry) { return entry.second.takes_part; })) {
-    const auto all = Communicator::all();
-    const auto oldest =
-        std::ranges::find_if(all, [](const auto& each) { return !each->engine().closed(); });
-    if (oldest != all.end() && !is_last_call) return false;
-    if (oldest != all.end() && !replicated.empty())
-      dry_run_->use((*oldest)->id()).takes_part = true;
+    const std::shared_ptr<Communicator> oldest = Communicator::oldest_own();
+    if (oldest && !is_last_call) return false;
+    if (oldest && !replicated.empty()) dry_run_->use(oldest->id()).takes_part = true;
   }
   is_noting_ = false;
   DryRun::Uses uses = std::exchange(noted_, {});

@@ -320,10 +320,12 @@ bool SegmentGraph::fit(const TraceArguments& arguments) {
   return std::ranges::all_of(fixed_, is_in_place);
 }
 
-VerifyReport SegmentGraph::verify(const TraceArguments& arguments, int64_t steps) {
+VerifyReport SegmentGraph::verify(const TraceArguments& arguments, int64_t steps,
+                                  SharedMemory& memory) {
   take_numbers(arguments);
   compared_numbers_ = arguments.numbers;
   const StockDryRun reaches_no_rank;
+  if (!is_ready()) capture(memory);
   const std::vector<at::Tensor> given =
       mapped(index_range(0, std::ssize(inputs_)), [&](int i) { return given_input(arguments, i); });
   return verify_variant(context_, *variant_, given, steps);
@@ -335,8 +337,9 @@ void SegmentGraph::release() {
 }
 
 bool SegmentGraph::is_ready() const {
-  return variant_->runner &&
-         (variant_->collectives.empty() || is_dry_ == (DryRun::current() != nullptr));
+  if (!variant_->runner || variant_->collectives.empty()) return variant_->runner != nullptr;
+  return is_dry_ == (DryRun::current() != nullptr) &&
+         (is_stock_dry_ == StockDryRun::active() || !variant_->collectives.has_stock_groups());
 }
 
 Segments SegmentGraph::needs() const {
@@ -352,6 +355,7 @@ void SegmentGraph::capture(SharedMemory& memory) {
   context_.arena = memory.arena;
   capture_again(context_, *variant_);
   is_dry_ = DryRun::current() != nullptr;
+  is_stock_dry_ = StockDryRun::active();
   memory.arena = context_.arena;
 }
 

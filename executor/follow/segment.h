@@ -38,7 +38,7 @@ class SegmentGraph {
   /// Gives up the shared memory. No launch may be under way.
   void release();
   /// Whether it has that memory, and its collectives reach the other ranks unless there is a
-  /// DryRun.
+  /// DryRun, or for those of torch.distributed a StockDryRun.
   bool is_ready() const;
   /// Captures it again there.
   void capture(SharedMemory& memory);
@@ -48,7 +48,7 @@ class SegmentGraph {
   /// Returns the storages of the kept buffers. The generators stand where the stretch starts.
   std::vector<c10::Storage> launch(const TraceArguments& arguments);
   /// Compares launches with the calls run one by one, and leaves no trace.
-  VerifyReport verify(const TraceArguments& arguments, int64_t steps);
+  VerifyReport verify(const TraceArguments& arguments, int64_t steps, SharedMemory& memory);
 
   StepContext& context() { return context_; }
   Variant& variant() const { return *variant_; }
@@ -89,6 +89,7 @@ class SegmentGraph {
   StepContext context_;
   std::unique_ptr<Variant> variant_;
   bool is_dry_ = true;
+  bool is_stock_dry_ = true;
 };
 
 /// Runs a trace's calls one by one, and returns the storages of its kept buffers.

@@ -360,8 +360,7 @@ void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, co
   // The first eager calls have left 32 MiB for each thread. No graph of the user's can have those
   // of the default stream, and another thread's call has long been launched when they go.
   std::vector<std::shared_ptr<void>> workspaces;
-  if (device().is_cuda() && segment.is_optimised)
-    workspaces = drop_cublas_workspaces(c10::cuda::getDefaultCUDAStream());
+  if (device().is_cuda()) workspaces = drop_cublas_workspaces(c10::cuda::getDefaultCUDAStream());
   const Segments before = memory_.arena.segments();
   segment.graph = std::make_unique<SegmentGraph>(segment.trace, arguments, inputs, segment.varies,
                                                  std::move(options), memory_);
@@ -448,7 +447,8 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
   }
   if (hints.verify_steps > 0) {
     queue_.drain();
-    reports_.push_back(segment.graph->verify(arguments, hints.verify_steps));
+    reports_.push_back(segment.graph->verify(arguments, hints.verify_steps, memory_));
+    if (!segment.graph->is_ready()) segment.graph->capture(memory_);
   }
   if (!segment.graph->may_throw() || segment.has_collectives) return launch(segment, arguments);
   const Undo undo(segment.trace, arguments, segment.graph->variant().bindings.generators);

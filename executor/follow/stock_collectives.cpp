@@ -5,6 +5,9 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include "stepgraph/collectives/engine/engine.h"
+#include "stepgraph/collectives/step.h"
+#include "stepgraph/collectives/stock_groups.h"
 #include "stepgraph/executor/follow/stock_wait.h"
 
 namespace stepgraph {
@@ -23,9 +26,16 @@ void fill_with_own_values(const at::Tensor& output, const at::Tensor& input) {
 
 void stock_collective_kernel(at::TensorList written, at::TensorList read, std::string_view name,
                              int64_t group, at::IntArrayRef words) {
+  const StockCollective collective{written.vec(), read.vec(), std::string(name), group,
+                                   words.vec()};
+  const bool on_gpu = (written.empty() ? read : written)[0].is_cuda();
   if (!stock_is_dry) {
-    run_and_wait({written.vec(), read.vec(), std::string(name), group, words.vec()});
-  } else if (!read.empty() || name == "c10d::scatter_") {
+    return on_gpu ? StockGroups::find(group)->engine().run_operator({.stock = &collective})
+                  : run_and_wait(collective);
+  }
+  if (DryRun* dry_run = DryRun::current(); dry_run != nullptr && on_gpu)
+    dry_run->use(StockGroups::find(group)->id()).bytes += collective.bytes();
+  if (!read.empty() || name == "c10d::scatter_") {
     for (const at::Tensor& output : written)
       fill_with_own_values(output, read.empty() ? output.new_empty({0}) : read[0]);
   }
@@ -50,6 +60,10 @@ void call_as_operator(const StockCollective& collective) {
 }
 
 StockDryRun::StockDryRun() : was_dry_(std::exchange(stock_is_dry, true)) {}
+
+bool StockDryRun::active() {
+  return stock_is_dry;
+}
 
 StockDryRun::~StockDryRun() {
   stock_is_dry = was_dry_;

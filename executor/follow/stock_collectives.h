@@ -19,6 +19,8 @@ class StockDryRun {
   StockDryRun(const StockDryRun&) = delete;
   StockDryRun& operator=(const StockDryRun&) = delete;
 
+  static bool active();
+
  private:
   bool was_dry_;
 };

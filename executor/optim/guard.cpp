@@ -60,8 +60,13 @@ UpdateGuard UpdateGuard::of_eager(at::TensorList parameters) {
 }
 
 UpdateGuard UpdateGuard::of_call(const std::function<at::Tensor()>& gates,
-                                 at::TensorList parameters, bool always) {
+                                 at::TensorList parameters, bool always,
+                                 const Communicator* stock) {
   UpdateGuard guard;
+  if (stock != nullptr && !stock->engine().closed()) {
+    stock->check();
+    guard.communicators_.push_back(stock->id());
+  }
   for (const auto& communicator : followed_by(parameters)) {
     communicator->check();
     guard.communicators_.push_back(communicator->id());

@@ -27,9 +27,10 @@ class UpdateGuard {
   /// Outside one: for the latter. Throws CollectiveError, once, for one that has failed.
   static UpdateGuard of_eager(at::TensorList parameters);
   /// Likewise in a followed step, on the CPU too. `gates` is asked only if it needs them: with
-  /// communicators, or `always`, so that they count the updates.
+  /// communicators, or `always`, so that they count the updates. `stock` speaks for all stock
+  /// groups.
   static UpdateGuard of_call(const std::function<at::Tensor()>& gates, at::TensorList parameters,
-                             bool always = false);
+                             bool always = false, const Communicator* stock = nullptr);
 
   /// Makes the call that decides, and returns what the updates look at. Nothing without peers.
   std::optional<at::Tensor> issue() const;

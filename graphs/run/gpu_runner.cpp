@@ -10,6 +10,7 @@
 #include "stepgraph/kernels/marks.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
+#include "stepgraph/support/revocable_graph.h"
 #include "stepgraph/torch_compat/allocator_hook.h"
 #include "stepgraph/torch_compat/capture.h"
 
@@ -160,15 +161,17 @@ class GpuRunner final : public Runner {
     check_cuda(cudaGraphInstantiateWithFlags(&executable, graph.get(),
                                              cudaGraphInstantiateFlagUseNodePriority),
                "instantiating the graph");
-    graph_ = CudaGraphExec(executable);
+    graph_ = std::make_shared<RevocableGraph>(CudaGraphExec(executable));
     check_cuda(cudaGraphUpload(executable, stream()), "uploading the graph");
   }
 
   void run(const Addresses& inputs, const Addresses& outputs) override {
     ring_->fill(inputs, outputs);
-    check_cuda(cudaGraphLaunch(graph_.get(), stream()), "launching the graph");
+    graph_->launch(stream());
     ring_->advance();
   }
+
+  std::shared_ptr<RevocableGraph> graph() const override { return graph_; }
 
  private:
   cudaStream_t stream() const { return c10::cuda::getCurrentCUDAStream(bindings_.device.index()); }
@@ -176,7 +179,7 @@ class GpuRunner final : public Runner {
   Bindings bindings_;
   GraphPool pool_;
   std::optional<SlotRing> ring_;
-  CudaGraphExec graph_;
+  std::shared_ptr<RevocableGraph> graph_;
 };
 
 }  // namespace

@@ -16,6 +16,8 @@
 
 namespace stepgraph {
 
+class RevocableGraph;
+
 /// A small tensor on the device that gets a host value at the start of each run.
 struct HostValue {
   at::Tensor tensor;             ///< contiguous, of whole 8-byte words
@@ -53,6 +55,8 @@ class Runner {
   /// Runs it once: on a GPU, as one graph launch on the current stream. `inputs` are laid out as
   /// their buffers are, in memory that the device can reach, and the written ones are written.
   virtual void run(const Addresses& inputs, const Addresses& outputs) = 0;
+  /// Null on the CPU.
+  virtual std::shared_ptr<RevocableGraph> graph() const { return nullptr; }
 };
 
 /// The reference: it makes the plan's calls one by one, with the plan's addresses. With a seed,

@@ -84,7 +84,7 @@ void bind_follower(py::module_& module);
 void bind_host_state(py::module_& module);
 void bind_bypasses(py::module_& module);
 void bind_parts(py::module_& module);
-void bind_reducer(py::module_& module);
+void bind_distributed(py::module_& module);
 void bind_optimizer(py::module_& module);
 
 }  // namespace stepgraph::python

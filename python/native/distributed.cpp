@@ -1,17 +1,25 @@
-#include "stepgraph/torch_compat/reducer.h"
-
+// What takes an object of torch.distributed.
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
+#include "stepgraph/collectives/stock_groups.h"
 #include "stepgraph/python/native/binding.h"
+#include "stepgraph/torch_compat/reducer.h"
 
 namespace stepgraph::python {
 
-void bind_reducer(py::module_& module) {
+void bind_distributed(py::module_& module) {
   module.def("resting_state_of",
              [](const c10d::Reducer& reducer) { return py::bytes(resting_state_of(reducer)); });
   module.def("tensors_and_hooks_of", [](const c10d::Reducer& reducer) {
     return std::pair(tensors_of(reducer), hooks_of(reducer));
   });
+  module.def("enable_stock_groups", &StockGroups::enable);
+  module.def("watch_stock_group", [](c10d::ProcessGroup& group, c10::Device gpu) {
+    return dropped_without_gil(
+        released([&] { return StockGroups::watch(StockNccl::number_of(group), gpu); }));
+  });
+  module.def("before_stock_group_ends", &StockGroups::before_end,
+             py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace stepgraph::python

@@ -58,6 +58,34 @@ bool update(const std::string& kind, const std::vector<double>& settings,
   return as_in_eager([&] { return released([&] { return update_group(group); }); });
 }
 
+// CUDA tells an event's flags in no other way.
+bool keeps_time(cudaEvent_t recorded) {
+  float milliseconds = 0;
+  const cudaError_t status = cudaEventElapsedTime(&milliseconds, recorded, recorded);
+  if (status != cudaSuccess) static_cast<void>(cudaGetLastError());
+  return status != cudaErrorInvalidResourceHandle;
+}
+
+// `call` makes the stream record `event`, or with None wait for one.
+void order_streams_in_step(Follower& self, c10::Stream stream, const py::object& event,
+                           const py::function& call) {
+  if (!stream.device().is_cuda() || !self.can_order(c10::cuda::CUDAStream(stream))) {
+    call();
+    return;
+  }
+  {
+    const DispatchHook::Suspend so_that_the_tape_waits;
+    call();
+  }
+  auto* const recorded = reinterpret_cast<cudaEvent_t>(
+      event.is_none() ? 0 : event.attr("cuda_event").cast<uintptr_t>());
+  if (recorded != nullptr && keeps_time(recorded)) {
+    call();  // after the tape, this time
+  } else {
+    self.note_order(c10::cuda::CUDAStream(stream), recorded, share(event));
+  }
+}
+
 // Null outside a followed step, and inside one of its operators.
 Follower* following() {
   return DispatchHook::sees_calls() ? Follower::current() : nullptr;
@@ -98,6 +126,8 @@ void bind_follower(py::module_& module) {
                  [&] { return released([&] { return self.allocate_storage(tensor); }); });
            })
       .def("free_storage", &Follower::free_storage)
+      .def("order_streams", &order_streams_in_step)
+      .def("keep_stock_collectives_eager", &Follower::keep_stock_collectives_eager)
       .def("with_handle",
            [](Follower& self, const py::function& call) {
              return self.with_handle([&] {

@@ -53,17 +53,14 @@ PYBIND11_MODULE(_native, module) {
   bind_follower(module);
   bind_host_state(module);
   bind_parts(module);
-  bind_reducer(module);
+  bind_distributed(module);
   bind_bypasses(module);
   py::class_<Block>(module, "Block")
       .def("__enter__", [](const Block&) {})
       .def("__exit__", [](Block& self, const py::args&) { self.held.reset(); });
   module.def("scope", [](const std::string& name) { return Block{std::make_shared<Scope>(name)}; });
   module.def("busy", [](const std::string& work) { return Block{std::make_shared<Busy>(work)}; });
-  module.def("has_communicator", [] {
-    return std::ranges::any_of(Communicator::all(),
-                               [](const auto& each) { return !each->engine().closed(); });
-  });
+  module.def("has_communicator", [] { return Communicator::oldest_own() != nullptr; });
   module.def("shut_down", &shut_down);
 }
 

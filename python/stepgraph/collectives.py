@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from stepgraph import _native
 from stepgraph._native import Report, Work
 from stepgraph.errors import InputError
+from stepgraph.follow import stock_groups
 from stepgraph.models import buffers_beside
 from stepgraph.optimizers import adopt, shard_in_compiled_steps
 
@@ -128,6 +129,18 @@ class Communicator:
         return Communicator(
             _native.Communicator.from_environment(place, timeout, high_priority, stream)
         )
+
+    @staticmethod
+    def watching(group: "torch.distributed.ProcessGroup | None" = None) -> "Communicator":
+        """The one that times an NCCL group's collectives in compiled steps, on the current GPU."""
+        if not torch.distributed.is_initialized() or not torch.cuda.is_available():
+            raise InputError("watching() needs a GPU, and init_process_group() before it.")
+        stock_groups.install()
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        native = _native.watch_stock_group(group or torch.distributed.group.WORLD, gpu)
+        if native is None:
+            raise InputError(f"This group's collectives cannot be captured on {gpu}.")
+        return Communicator(native)
 
     @property
     def stream(self) -> torch.cuda.ExternalStream:

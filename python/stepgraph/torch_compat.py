@@ -58,9 +58,9 @@ DEVICE_BYPASSES = (
     ),
     (torch._C.StorageBase, "a storage's ", "_share_cuda_ _share_fd_cpu_ _share_filename_cpu_"),
     (torch._C._CudaStreamBase, "a stream's ", "query synchronize"),
-    (torch.Stream, "a stream's ", "query synchronize wait_stream record_event"),
-    (torch._C._CudaEventBase, "an event's ", "record"),
-    (torch.Event, "an event's ", "record"),
+    (torch.Stream, "a stream's ", "query synchronize wait_stream wait_event record_event"),
+    (torch._C._CudaEventBase, "an event's ", "record wait query synchronize"),
+    (torch.Event, "an event's ", "record wait query synchronize"),
     (torch._C._CUDAGraph, "a CUDA graph's ", "capture_begin replay"),
     (
         torch._C,
@@ -77,8 +77,20 @@ def waits_for_ranks() -> list[tuple[Any, str]]:
     return [
         (c10d.Store, "get multi_get wait check add"),
         (c10d.ProcessGroupGloo, "__init__"),
-        (c10d.ProcessGroup, "shutdown"),
     ]
+
+
+def stock_backends() -> list[Any]:
+    """The classes whose `shutdown` and `abort` end an NCCL back end."""
+    c10d = torch._C._distributed_c10d
+    return [c10d.Backend, getattr(c10d, "ProcessGroupNCCL", c10d.Backend)]
+
+
+def gpu_backends_of(group: Any) -> list[Any]:
+    return [group._get_backend(each) for each in group._device_types if each.type == "cuda"]
+
+
+START_COALESCING = "_start_coalescing"
 
 
 def of_c(names: str) -> list[Any]:

@@ -6,13 +6,15 @@ import gc
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from stepgraph import _native, torch_compat
+from stepgraph.follow import stock_groups
+from stepgraph.follow.updates import replace
 
 
 def methods(holder: Any, names: str) -> Iterator[tuple[Any, str]]:
@@ -50,9 +52,21 @@ def wait_after_tape() -> None:
     torch.distributed.Work.wait = wait  # type: ignore[assignment]
 
 
+def order_streams(
+    records: bool, original: Callable[..., None], event: Any, stream: Any = None
+) -> None:
+    """Streams that only order each other share one graph."""
+    on = torch.cuda.current_stream() if stream is None else stream
+    if follower := _native.following():
+        follower.order_streams(on, event if records else None, lambda: original(event, on))
+
+
 def install() -> None:
     if torch.distributed.is_available():
         wait_after_tape()
+        stock_groups.install()
+    replace(torch.cuda.Event, "record", functools.partial(order_streams, True))
+    replace(torch.cuda.Event, "wait", functools.partial(order_streams, False))
     for method, name in methods(
         torch_compat.TENSOR_BASE, "tolist numpy untyped_storage const_data_ptr"
     ):

@@ -14,15 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 import stepgraph
 from following.harness import assert_same
 from following.learner import Learner
+from following.stock_group import join_stock_group
 
 RANKS, STEPS = 3, 9
 rank, lost, port, listener = map(int, sys.argv[1:5])
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 hosting = {"is_master": True, "master_listen_fd": listener} if rank == 0 else {}
 store = dist.TCPStore("127.0.0.1", port, RANKS, **hosting)
-dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+device = join_stock_group(sys.argv[6], store=store, rank=rank, world_size=RANKS)
 group = dist.new_group()
-learner = Learner(torch.device("cpu"), optimizer=torch.optim.Adam)
+learner = Learner(device, optimizer=torch.optim.Adam)
 learner.model = DistributedDataParallel(learner.model, process_group=group)
 run = stepgraph.compile(learner.step)
 learner.feed(run, STEPS)
@@ -30,6 +30,7 @@ assert run.stats().replayed > 0
 before = copy.deepcopy((learner.model.state_dict(), learner.optimizer.state_dict()))
 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
 dist.barrier()
+run.synchronize()
 store.set(f"ready {rank}", "")
 if rank == lost:
     store.wait([f"ready {each}" for each in range(RANKS)])
@@ -37,8 +38,11 @@ if rank == lost:
 
 with pytest.raises(stepgraph.CollectiveError) as caught:
     run(*learner.batch())
+    run.synchronize()
 assert_same((learner.model.state_dict(), learner.optimizer.state_dict()), before, 0)
 assert run.whole_steps() == STEPS
+if device.type == "cuda":
+    dist.destroy_process_group(group)
 print(caught.value, "\npassed", flush=True)
 sys.stdin.read()  # the others may still need the store
 os._exit(0)  # closing a group waits for the lost rank

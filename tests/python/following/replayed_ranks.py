@@ -1,8 +1,7 @@
-"""One rank of test_replicas_are_replayed_and_notice_changes, on the CPU."""
+"""One rank of test_replicas_are_replayed_and_notice_changes."""
 
 import contextlib
-import os
-from datetime import timedelta
+import sys
 
 import torch
 import torch.distributed as dist
@@ -12,16 +11,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from following.harness import like_eager
 from following.learner import Learner
+from following.stock_group import join_stock_group
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+device = join_stock_group(sys.argv[1])
 rank, ranks = dist.get_rank(), dist.get_world_size()
 WITH_BUFFERS = "replayed" if torch.__version__ < "2.12" else "followed"
 
 
 def replica(**options):
-    learner = Learner(torch.device("cpu"), nn.BatchNorm1d(8))
-    learner.model = DistributedDataParallel(learner.model, **options)
+    learner = Learner(device, nn.BatchNorm1d(8))
+    gpus = None if device.type == "cpu" else [device]
+    learner.model = DistributedDataParallel(learner.model, gpus, **options)
     torch.manual_seed(10 + rank)
     return learner
 
@@ -45,7 +45,7 @@ def leaves_a_forward_open(learner):
 
 
 def replaces_a_buffer(learner):
-    learner.model.module[2].running_mean = torch.full((8,), float(rank))
+    learner.model.module[2].running_mean = torch.full((8,), float(rank), device=device)
 
 
 def replaces_the_gradients(learner):
@@ -77,7 +77,7 @@ def changes(compile, change, as_views):
     return results, gradients, learner.state()
 
 
-for as_views in (False, True):
+for as_views in (False, True) if device.type == "cpu" else [True]:  # ranks take turns on a GPU
     for change in (
         *(evaluates, steps_by_itself, leaves_a_forward_open, replaces_a_buffer),
         *(replaces_the_gradients, wraps_anew, stops_syncing, stops_broadcasting),

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-import os
+import queue
 import sys
 from datetime import timedelta
 
@@ -24,21 +24,15 @@ from torch.utils.checkpoint import checkpoint
 import stepgraph
 from following.harness import assert_same, like_eager
 from following.learner import Learner, momentum_sgd
+from following.stock_group import join_stock_group
 
-os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-os.environ["NCCL_HOSTID"] = os.environ["RANK"]
-device = torch.device(sys.argv[1])
-if device.type == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    torch.cuda.init()  # or the mesh would choose a GPU for each rank
-dist.init_process_group("gloo" if device.type == "cpu" else "nccl", timeout=timedelta(seconds=120))
+device = join_stock_group(sys.argv[1])
 rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh(device.type, (ranks,))
-IN_GRAPHS = "followed" if device.type == "cpu" else "eager"
 programs = []
 
 
-def program(function=None, *, ends=IN_GRAPHS, tolerance=1e-4):
+def program(function=None, *, ends="followed", tolerance=1e-4):
     if function is None:
         return lambda function: program(function, ends=ends, tolerance=tolerance)
     programs.append(like_eager(function, ends=ends, tolerance=tolerance))
@@ -234,8 +228,7 @@ def sharded_from_a_cold_start(compile):
 
 run, results = sharded_from_a_cold_start(stepgraph.compile)
 assert_same(results, sharded_from_a_cold_start(lambda step: step)[1])
-if device.type == "cpu":
-    assert run.stats().followed >= 4 and run.stats().captures == 1, run.stats()
+assert run.stats().followed >= 4 and run.stats().captures == 1, run.stats()
 
 for each in programs:
     each()
@@ -281,8 +274,22 @@ def stall():
     dist.barrier()
 
 
-if device.type == "cpu":
-    stall()
+def time_collectives():
+    heard, run = queue.SimpleQueue(), stepgraph.compile(dist.all_reduce)
+    watcher = stepgraph.Communicator.watching()
+    for _ in range(6):
+        run(torch.ones(5, device=device))
+    run.synchronize()
+    watcher.on_complete(heard.put)
+    run.enable_timing()
+    (report,) = run.replay(torch.ones(5, device=device)).collectives()
+    for each in (report, heard.get(timeout=60)):
+        assert (each.operation, each.bytes, each.captured) == ("allreduce", 20, True)
+    with pytest.raises(stepgraph.InputError, match="only watches"):
+        watcher.all_reduce(torch.ones(5, device=device))
+
+
+stall() if device.type == "cpu" else time_collectives()
 alive = stepgraph.compile(dist.all_reduce)
 for _ in range(6):
     alive(torch.ones(2, device=device))

@@ -38,8 +38,8 @@ def test_a_stalled_rank_leaves_a_whole_step(passes):
     assert passes("stalled_rank.py")
 
 
-def test_replicas_are_replayed_and_notice_changes():
-    assert on_two_ranks(FOLDER / "replayed_ranks.py").count("passed") == 2
+def test_replicas_are_replayed_and_notice_changes(passes):
+    assert passes("replayed_ranks.py")
 
 
 @pytest.mark.parametrize(
@@ -47,13 +47,13 @@ def test_replicas_are_replayed_and_notice_changes():
     [
         (2, "SIGSTOP", "Rank 2 never arrived"),
         (1, "SIGKILL", "Rank 1 never arrived"),
-        (0, "SIGSTOP", "The store is gone or stalled"),
+        (0, "SIGSTOP", "is gone or stalled"),
     ],
 )
-def test_a_lost_rank_of_a_stock_group_is_named(lost, signal, words):
+def test_a_lost_rank_of_a_stock_group_is_named(lost, signal, words, device):
     with ExitStack() as ends:
         listener = ends.enter_context(socket.create_server(("127.0.0.1", 0)))
-        given = lost, listener.getsockname()[1], listener.fileno(), signal
+        given = lost, listener.getsockname()[1], listener.fileno(), signal, device
         ranks = []
         for rank in range(3):
             command = [sys.executable, FOLDER / "lost_stock_rank.py", *map(str, (rank, *given))]
