@@ -150,7 +150,7 @@ def many_lengths(batches: int) -> None:
 
 def new_lengths() -> None:
     """The two take turns, so that a change in the machine's speed meets both."""
-    lengths = random.Random(0).sample(range(8, 408), 330)
+    lengths = random.Random(0).sample(range(8, 508), 500)
     eager, compiled = Bert(False, 4), Bert(True, 4)
     eager.seconds_for(lengths[:30])
     turns = [
@@ -158,7 +158,8 @@ def new_lengths() -> None:
         for first, second in zip(lengths[30::2], lengths[31::2], strict=True)
     ]
     for name, seconds in zip(("eager", "compiled"), zip(*turns, strict=True), strict=True):
-        print(f"no length recurs, {name}: {statistics.mean(seconds) * 1e3:.1f} ms")
+        whole, late = (statistics.mean(part) * 1e3 for part in (seconds, seconds[100:]))
+        print(f"no length recurs, {name}: {whole:.1f} ms, and {late:.1f} after 100 of {len(turns)}")
 
 
 def under_trainer(steps: int) -> None:

@@ -16,7 +16,7 @@ cpp=(
 )
 python=(
   tests/python/test_{capture,checkpoints,moved_tensors,numerics,optimizers}.py
-  tests/python/following/test_{conditions,followed_ranks,gpu_launches,host_tensors,many_shapes,pure_steps,side_streams,skipped_stretches}.py
+  tests/python/following/test_{conditions,followed_ranks,gpu_launches,host_tensors,many_shapes,pure_steps,shared_arena,side_streams,skipped_stretches}.py
 )
 
 # cuDNN's convolutions and attention.

@@ -38,7 +38,9 @@ c10::cuda::CUDAStream compile_stream(c10::DeviceIndex gpu) {
   return c10::cuda::getStreamFromExternal(stream.get(), gpu);
 }
 
-std::vector<std::shared_ptr<void>> drop_cublas_workspaces(cudaStream_t stream) {
+namespace {
+
+std::vector<std::shared_ptr<void>> drop_workspaces(cudaStream_t stream, const void* but_for) {
   std::vector<std::shared_ptr<void>> dropped;
   for (auto* workspaces : {&at::cuda::cublas_handle_stream_to_workspace(),
                            &at::cuda::cublaslt_handle_stream_to_workspace()}) {
@@ -46,11 +48,28 @@ std::vector<std::shared_ptr<void>> drop_cublas_workspaces(cudaStream_t stream) {
     auto& all = workspaces->map;
     for (auto entry = all.begin(); entry != all.end();) {
       const auto own = entry++;
-      if (std::get<1>(own->first) == stream)
+      if (std::get<1>(own->first) == stream && std::get<0>(own->first) != but_for)
         dropped.push_back(std::make_shared<decltype(all.extract(own))>(all.extract(own)));
     }
   }
   return dropped;
+}
+
+}  // namespace
+
+std::vector<std::shared_ptr<void>> drop_cublas_workspaces(cudaStream_t stream) {
+  return drop_workspaces(stream, nullptr);
+}
+
+std::vector<std::shared_ptr<void>> drop_default_cublas_workspaces() {
+  auto& workspaces = at::cuda::cublas_handle_stream_to_workspace();
+  if (const std::scoped_lock lock(workspaces.mutex); workspaces.map.empty()) return {};
+  const c10::cuda::CUDAStreamGuard on_default(c10::cuda::getDefaultCUDAStream());
+  cudaStream_t stream = on_default.current_stream();
+  std::vector<std::shared_ptr<void>> others =
+      drop_workspaces(stream, at::cuda::getCurrentCUDABlasHandle());
+  drop_workspaces(stream, nullptr);
+  return others;
 }
 
 GraphPool::GraphPool(c10::DeviceIndex gpu)

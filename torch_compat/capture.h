@@ -21,6 +21,8 @@ c10::cuda::CUDAStream compile_stream(c10::DeviceIndex gpu);
 /// Torch gives each stream that calls cuBLAS a workspace, and keeps it for good. This frees it.
 /// The memory goes back when the result does.
 std::vector<std::shared_ptr<void>> drop_cublas_workspaces(cudaStream_t stream);
+/// Likewise for the default stream, but this thread's are freed at once.
+std::vector<std::shared_ptr<void>> drop_default_cublas_workspaces();
 
 /// A private pool of torch's allocator. What is freed there is handed to nobody outside.
 class GraphPool {

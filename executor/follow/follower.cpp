@@ -17,6 +17,7 @@
 #include "stepgraph/support/host_hooks.h"
 #include "stepgraph/support/scope.h"
 #include "stepgraph/support/stopwatch.h"
+#include "stepgraph/torch_compat/allocator_hook.h"
 #include "stepgraph/torch_compat/unseen_reads.h"
 
 namespace stepgraph {
@@ -144,6 +145,9 @@ void Follower::call(const std::function<void()>& step, std::span<const at::Tenso
   const bool has_given_up = !rehearsal_ && mostly_eager_in_a_row_ >= new_calls_to_give_up &&
                             stats_.eager % watched_after_giving_up != 0;
   const BucketLimit buckets(options_.passes.bucket_bytes);
+  std::optional<AllocatorHook> before_running_out;
+  if (alone && device().is_cuda())
+    before_running_out.emplace(std::bind_front(&Follower::allocate, this));
   if (alone) begin_call();
   if (!alone || has_given_up) {
     ++stats_.eager;
@@ -175,6 +179,18 @@ void Follower::call(const std::function<void()>& step, std::span<const at::Tenso
   if (thrown) std::rethrow_exception(thrown);
   history_.end_call();
   if (options_.strict && warning_) throw CompileError(*take_warning());
+}
+
+// Eager work needs about as much as the arena has, so a model that just fits cannot have both.
+c10::DataPtr Follower::allocate(size_t bytes, c10::Allocator& torch) {
+  try {
+    return torch.allocate(bytes);
+  } catch (const c10::OutOfMemoryError&) {
+    const auto lock = lock_tapes();
+    const DispatchHook::Suspend unseen;
+    if (is_capturing(c10::cuda::getCurrentCUDAStream()) || !cache_->lend_arena()) throw;
+  }
+  return torch.allocate(bytes);
 }
 
 void Follower::begin_call() {

@@ -176,6 +176,7 @@ class Follower {
   void stay_eager(const Reason& reason);
   Reason never_recurs(std::string what) const;
   bool expects_nothing_new() const;
+  c10::DataPtr allocate(size_t bytes, c10::Allocator& torch);
   void begin_call();
   void start_timing();
   void count_call();

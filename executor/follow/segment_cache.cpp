@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <mutex>
-#include <numeric>
 
 #include <ATen/ATen.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/util/ScopeExit.h>
 
 #include "stepgraph/executor/follow/unguarded_writes.h"
 #include "stepgraph/graphs/pipeline/pipeline.h"
@@ -15,7 +15,6 @@
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
-#include "stepgraph/torch_compat/allocator_hook.h"
 #include "stepgraph/torch_compat/capture.h"
 
 namespace stepgraph {
@@ -25,6 +24,13 @@ namespace {
 constexpr int optimised_at_once = 4;  // of the segments that call the same operators
 constexpr size_t most_optimised_at_once = 48;
 constexpr int64_t times_that_repay = 1000;
+
+// A plain graph needs more memory too. So the largest is optimised sooner, while it needs a fifth
+// more than any that is.
+constexpr int64_t times_to_save_memory = 64;
+constexpr int64_t least_worth_saving = int64_t{32} << 20;
+
+constexpr int most_arenas_lent = 2;
 
 constexpr int64_t fragment_times = 8;
 constexpr int64_t times_to_optimise_a_fragment = 128;
@@ -96,25 +102,6 @@ class Undo {
 // The eager work beside a fragment takes most of the step's time, so optimising gains little.
 bool is_early_for(const Segment& segment, const SegmentCache::Hints& hints) {
   return hints.is_fragment && segment.times < times_to_optimise_a_fragment;
-}
-
-int64_t total_of(const std::vector<int64_t>& sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
-}
-
-// An optimizer's state is made in the gaps that the first step's activations have left, and keeps
-// the rest of those from going back to the GPU. So an arena takes them before any new memory.
-std::vector<int64_t> blocks_for(int64_t bytes, c10::Device device) {
-  constexpr int64_t least_gap = int64_t{16} << 20;
-  std::vector<int64_t> blocks =
-      device.is_cuda() ? free_blocks(device.index()) : std::vector<int64_t>();
-  std::erase_if(blocks, [&](int64_t gap) {
-    if (gap < least_gap || gap > bytes) return true;
-    bytes -= gap;
-    return false;
-  });
-  if (bytes > 0) blocks.push_back(bytes);
-  return blocks;
 }
 
 bool checks_received_values(const Trace& trace) {
@@ -227,10 +214,32 @@ void SegmentCache::note(Segment& segment, const TraceArguments& arguments) {
   }
 }
 
+// Null unless it makes the arena much larger than the optimised ones need it.
+const Segment* SegmentCache::largest_plain() const {
+  const Segment* largest = nullptr;
+  int64_t optimised = 0;
+  for (const auto& each : compiled_) {
+    const int64_t bytes = each->needs[value_region];
+    if (each->is_optimised || each->needs_real_ranks) {
+      optimised = std::max(optimised, bytes);
+    } else if (largest == nullptr || bytes > largest->needs[value_region]) {
+      largest = each.get();
+    }
+  }
+  const int64_t allowed = optimised + std::max(optimised / 5, least_worth_saving);
+  return largest != nullptr && largest->needs[value_region] > allowed ? largest : nullptr;
+}
+
+bool SegmentCache::repays_optimising(const Segment& segment) const {
+  if (segment.is_optimised || segment.needs_real_ranks) return false;
+  return segment.times >= times_that_repay ||
+         (segment.times >= times_to_save_memory && !segment.is_plain_for_now &&
+          largest_plain() == &segment);
+}
+
 bool SegmentCache::wants_another_graph(Segment& segment, const Hints& hints) const {
   if (segment.is_plain_for_now && !is_early_for(segment, hints)) return true;
-  if (!segment.is_optimised && !segment.needs_real_ranks && segment.times >= times_that_repay)
-    return true;
+  if (repays_optimising(segment)) return true;
   if (segment.times < segment.review_at) return false;
   const std::vector<int> externals = external_buffers(segment.trace);
   int64_t cost = 0;
@@ -308,24 +317,29 @@ void SegmentCache::give_up_arena() {
   if (device().is_cuda()) c10::cuda::CUDACachingAllocator::emptyCache();
 }
 
-// An arena that has grown by a piece is given up for one that is as large as any graph needs.
-void SegmentCache::share_memory(SegmentGraph& newest, const Segments& before) {
-  const Segments after = memory_.arena.segments();
-  const bool was_empty = before[value_region].empty() && before[workspace_region].empty();
-  if (after == before && !was_empty) return;
-  const Segments alone = was_empty ? after : newest.needs();
-  for (const Region region : {value_region, workspace_region})
-    most_needed_[region] = std::max(most_needed_[region], total_of(alone[region]));
-  const auto blocks = [&] {
-    MemoryPlan plan;
-    plan.segments[value_region] = blocks_for(most_needed_[value_region], device());
-    if (const int64_t bytes = most_needed_[workspace_region]; bytes > 0)
-      plan.segments[workspace_region] = {bytes};
-    return plan;
-  };
-  if (blocks().segments == after) return;
+bool SegmentCache::lend_arena() {
+  if (is_running_ || bytes_in(memory_.arena.segments()) == ArenaBytes{}) return false;
+  queue_.drain();
   give_up_arena();
-  memory_.arena.grow(blocks());
+  return true;
+}
+
+// An arena that has grown by a piece is given up for one that is as large as any graph needs. So is
+// one that has become too large, once no more graphs are due to shrink.
+void SegmentCache::share_memory(Segment& newest, const Segments& before) {
+  const Segments after = memory_.arena.segments();
+  const bool was_empty = bytes_in(before) == ArenaBytes{};
+  newest.needs = bytes_in(was_empty ? after : newest.graph->needs());
+  ArenaBytes wanted{};
+  for (const auto& each : compiled_)
+    std::ranges::transform(wanted, each->needs, wanted.begin(), std::ranges::max);
+  const bool shrinks = largest_plain() == nullptr &&
+                       most_needed_[value_region] - wanted[value_region] > least_worth_saving;
+  if (after == before && !was_empty && !shrinks) return;
+  most_needed_ = wanted;
+  if (arena_blocks(wanted, device()).segments == after) return;
+  give_up_arena();
+  memory_.arena.grow(arena_blocks(wanted, device()));
 }
 
 void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, const Hints& hints) {
@@ -333,10 +347,11 @@ void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, co
     if (arguments.numbers[i] != segment.numbers[i]) segment.varies[i] = true;
   }
   const std::vector<int> inputs = choose_inputs(segment, arguments, hints);
+  const bool repays = repays_optimising(segment);
   segment.is_plain_for_now = !segment.is_optimised && is_early_for(segment, hints);
-  segment.is_optimised = !segment.needs_real_ranks && !segment.is_plain_for_now &&
-                         (segment.is_optimised || segment.times >= times_that_repay ||
-                          (segment.times > 1 && optimises_at_once(segment.trace)));
+  segment.is_optimised =
+      !segment.needs_real_ranks && !segment.is_plain_for_now &&
+      (segment.is_optimised || repays || (segment.times > 1 && optimises_at_once(segment.trace)));
   // One that is compiled the first time that it comes is looked at again the second time.
   if (segment.times > 1) segment.review_at = std::max(first_review, 2 * segment.times);
   CompileOptions options = options_;
@@ -360,14 +375,14 @@ void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, co
   // The first eager calls have left 32 MiB for each thread. No graph of the user's can have those
   // of the default stream, and another thread's call has long been launched when they go.
   std::vector<std::shared_ptr<void>> workspaces;
-  if (device().is_cuda()) workspaces = drop_cublas_workspaces(c10::cuda::getDefaultCUDAStream());
+  if (device().is_cuda()) workspaces = drop_default_cublas_workspaces();
   const Segments before = memory_.arena.segments();
   segment.graph = std::make_unique<SegmentGraph>(segment.trace, arguments, inputs, segment.varies,
                                                  std::move(options), memory_);
   ++captures_;
   workspaces.clear();
   if (!had_one) compiled_.push_back(segment.shared_from_this());
-  share_memory(*segment.graph, before);
+  share_memory(segment, before);
 }
 
 // No tag tells which operators wait for the GPU inside. One that a capture refuses counts as a read
@@ -419,6 +434,8 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
                                                                  const Hints& hints) {
   if (segment.has_collectives && hints.shows_collectives) return {};
   const c10::DeviceGuard on_device(device());
+  const auto at_end =
+      c10::make_scope_exit([this, was = std::exchange(is_running_, true)] { is_running_ = was; });
   const bool fits = segment.graph && segment.graph->fit(arguments);
   note(segment, arguments);
   const bool is_due = hints.is_fragment ? segment.times >= fragment_times
@@ -427,7 +444,11 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
   const bool wants_graph = !fits || segment.review_at == 0 || wants_another_graph(segment, hints);
   if (wants_graph || !segment.graph->is_ready()) queue_.drain();
   try {
-    if (wants_graph) compile(segment, arguments, hints);
+    if (wants_graph) {
+      compile(segment, arguments, hints);
+    } else if (!segment.graph->is_ready() && bytes_in(memory_.arena.segments()) == ArenaBytes{}) {
+      memory_.arena.grow(arena_blocks(most_needed_, device()));
+    }
     if (!segment.graph->is_ready()) segment.graph->capture(memory_);
   } catch (const CollectiveError&) {
     std::erase_if(compiled_, [](const auto& each) { return !each->graph; });
@@ -468,6 +489,13 @@ SegmentCache::Ran SegmentCache::run(Segment& segment, const TraceArguments& argu
   if (std::ranges::all_of(segment.trace.entries, allocates))
     return {run_trace(segment.trace, arguments, device()), true};
   if (auto kept = run_graph(segment, arguments, hints)) return {std::move(*kept), true};
+  // A step's first calls take a few paths, as before and after its optimizer has state.
+  const auto is_as_long = [&](const auto& other) {
+    return 2 * segment.trace.entries.size() > other->trace.entries.size();
+  };
+  if (arenas_lent_ < most_arenas_lent && !hints.is_fragment &&
+      std::ranges::all_of(compiled_, is_as_long) && stands_in_eagers_way() && lend_arena())
+    ++arenas_lent_;
   const AsIsParts parts(&options_.parts);
   try {
     return {run_trace(segment.trace, arguments, device(), hints.salvage), false};

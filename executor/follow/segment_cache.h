@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "stepgraph/executor/follow/segment.h"
+#include "stepgraph/executor/follow/shared_arena.h"
 #include "stepgraph/executor/launch/launch_queue.h"
 
 namespace stepgraph {
@@ -39,6 +40,7 @@ struct Segment : std::enable_shared_from_this<Segment> {
   std::vector<int64_t> numbers;
   std::vector<bool> varies;
   std::unique_ptr<SegmentGraph> graph;
+  ArenaBytes needs{};  ///< of that graph alone
   bool is_optimised = false;
   bool is_plain_for_now = false;  ///< as a fragment
   int64_t review_at = 0;          ///< the time at which its inputs are next looked over
@@ -77,6 +79,9 @@ class SegmentCache {
                                                      const TraceArguments& arguments,
                                                      const Hints& hints);
 
+  /// Frees the arena for eager work, which costs each graph a capture. False if it cannot.
+  bool lend_arena();
+
   c10::Device device() const { return *options_.device; }
   CompileOptions& options() { return options_; }
   LaunchQueue& queue() { return queue_; }
@@ -91,13 +96,15 @@ class SegmentCache {
 
  private:
   void note(Segment& segment, const TraceArguments& arguments);
+  const Segment* largest_plain() const;
+  bool repays_optimising(const Segment& segment) const;
   bool wants_another_graph(Segment& segment, const Hints& hints) const;
   std::vector<int> choose_inputs(Segment& segment, const TraceArguments& arguments,
                                  const Hints& hints) const;
   bool optimises_at_once(const Trace& trace);
   void compile(Segment& segment, const TraceArguments& arguments, const Hints& hints);
   void blame_a_call(Segment& segment);
-  void share_memory(SegmentGraph& newest, const Segments& before);
+  void share_memory(Segment& newest, const Segments& before);
   void release_all();
   bool stands_in_eagers_way() const;
   void give_up_arena();
@@ -106,7 +113,9 @@ class SegmentCache {
 
   CompileOptions options_;
   SharedMemory memory_;
-  std::array<int64_t, 2> most_needed_{};  // by region
+  ArenaBytes most_needed_{};
+  bool is_running_ = false;  // a graph, or what makes it
+  int arenas_lent_ = 0;      // before memory ran out
   std::unordered_multimap<uint64_t, std::shared_ptr<Segment>> segments_;
   std::vector<std::shared_ptr<Segment>> compiled_;
   std::unordered_map<uint64_t, int> optimised_;  // by the operators that they call

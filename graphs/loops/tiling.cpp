@@ -15,6 +15,9 @@ constexpr int plain_threads = 256;
 constexpr int summing_threads = 512;  // blocks that sum columns are few, so they are large
 constexpr int most_threads = 1024;
 constexpr int64_t busy_threads = 128 * 1024;  // about what a large GPU runs at once
+// A GPU starts about one block a nanosecond, which is longer than a few short rows take to load. So
+// such blocks go through several bands.
+constexpr int64_t most_light_blocks = 4096;
 
 int power_of_two_over(int64_t count, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(count, most))));
@@ -62,6 +65,9 @@ class Tiler {
       tile_freely();
     }
     tiling_.bands = partial_rows_ > 0 ? partial_rows_ : ceil_div(tiling_.rows, tiling_.band_rows());
+    if (loop_.reduces_rows() && partial_rows_ == 0 && !tiling_.transposed &&
+        tiling_.lanes <= warp && tiling_.slots == 1)
+      tiling_.bands = ceil_div(tiling_.bands, ceil_div(tiling_.bands, most_light_blocks));
     if (loop_.reduces_rows()) tiling_.chunks = ceil_div(vectors(), tiling_.lanes * tiling_.slots);
     return tiling_;
   }

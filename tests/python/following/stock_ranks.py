@@ -282,7 +282,8 @@ def time_collectives():
     run.synchronize()
     watcher.on_complete(heard.put)
     run.enable_timing()
-    (report,) = run.replay(torch.ones(5, device=device)).collectives()
+    (replay := run.replay(torch.ones(5, device=device))).synchronize()
+    (report,) = replay.collectives()
     for each in (report, heard.get(timeout=60)):
         assert (each.operation, each.bytes, each.captured) == ("allreduce", 20, True)
     with pytest.raises(stepgraph.InputError, match="only watches"):
