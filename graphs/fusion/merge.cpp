@@ -16,7 +16,19 @@ Loop along_rows(Loop loop, const Loop& other) {
   return loop;
 }
 
+// A loop that only gathers can take the shorter rows of one that sums over each head.
+bool can_cut_rows(const Loop& loop, const Loop& other) {
+  return other.reduces_rows() && loop.has(Op::gather) && loop.columns > other.columns &&
+         loop.columns % other.columns == 0 && !loop.reduces_rows() && !loop.has(Op::column) &&
+         !loop.has(Op::column_sum) && !loop.has(Op::scatter_add) && loop.matmul() == nullptr;
+}
+
 std::optional<Loop> in_sequence(const Loop& first, const Loop& later) {
+  if (can_cut_rows(first, later)) {
+    Loop cut = first;
+    cut.columns = later.columns;
+    return in_sequence(cut, later);
+  }
   const bool by_row = later.columns == 0 && first.reduces_rows() &&
                       later.elements * first.columns == first.elements;
   if ((first.elements != later.elements && !by_row) ||

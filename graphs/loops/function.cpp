@@ -161,11 +161,14 @@ class Writer {
 
   std::string address(const Instruction& access, std::string_view column) const {
     const auto [rows, columns] = *split_at(access.view, tiling_.columns);
-    const bool table = !is_element_access(access.op);
-    return fmt::format(
-        "(p{} + ({} + {}))", operand(access),
-        offset_of(rows, table ? fmt::format("Index(v{})", access.arguments[0]) : "row"),
-        offset_of(columns, column));
+    std::string row = "row";
+    if (!is_element_access(access.op)) {
+      row = fmt::format("Index(v{})", access.arguments[0]);
+      if (const int64_t pieces = access.view.sizes.back() / tiling_.columns; pieces > 1)
+        row = fmt::format("({0} * {1} + row % {1})", row, pieces);
+    }
+    return fmt::format("(p{} + ({} + {}))", operand(access), offset_of(rows, row),
+                       offset_of(columns, column));
   }
 
   Reach reach(const Instruction& access) const {

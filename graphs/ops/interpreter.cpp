@@ -101,8 +101,11 @@ class Interpreter {
         const auto [memory, shape] = distinct_part(value.view);
         return memory.to(wide, false, /*copy=*/true, at::MemoryFormat::Contiguous).view(shape);
       }
-      case Op::gather:
-        return operands_[value.view.buffer].gather(0, whole(value, 0)).to(wide);
+      case Op::gather: {
+        const at::Tensor& table = operands_[value.view.buffer];
+        const at::Tensor index = whole(value, 0).reshape({-1, table.size(1)});
+        return table.gather(0, index).reshape({rows_, columns_}).to(wide);
+      }
       case Op::bernoulli:
         return draw(value);
       case Op::factor:

@@ -169,6 +169,10 @@ void Loop::change_each_access(const std::function<void(Instruction&)>& change) {
 }
 
 bool Loop::change_places(const std::function<std::optional<View>(const View&)>& change) {
+  const auto goes_by_count = [&](const Instruction& value) {
+    return value.op == Op::gather && value.view.sizes.back() != columns;
+  };
+  if (std::ranges::any_of(values, goes_by_count)) return false;
   for (auto* list : {&values, &effects}) {
     for (Instruction& instruction : *list) {
       if (!has_places(instruction.op)) continue;

@@ -13,7 +13,9 @@ enum class Op : uint8_t {
   constant,
   column,  ///< the element's place in its row
   load,
-  gather,  ///< (index): the element in this column of that row of a table
+  /// (index): the element in this column of that row of a table. A table's row may be as long as
+  /// several of the loop's, which then go through it in turn.
+  gather,
   /// (seed, counter, limit, threads, run): whether the element's 32 random bits are below the
   /// limit. Its view gives no memory, but each element's place in the tensor that ATen would fill,
   /// whose `threads` take `run` elements at a time. The last three are constants.

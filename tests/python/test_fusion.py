@@ -173,3 +173,17 @@ def test_a_profile_has_each_call_with_its_bytes_and_operations(device):
         "mm in layer": ["3.00", "0.25"],
         "sin+mul in layer": ["2.00", "0.00"],
     }
+
+
+@pytest.mark.parametrize(("heads", "width"), [(8, 32), (3, 10), (2, 11)])
+def test_gathered_rows_are_summed_by_head_in_one_loop(device, heads, width):
+    def step(nodes, edges):
+        ends = [nodes.index_select(0, each) for each in edges]
+        return (ends[0] * ends[1]).sum(2)
+
+    run = stepgraph.compile(step, check=False)
+    for _ in range(5):
+        given = torch.randn(50, heads, width), torch.randint(50, (2, 40_000))
+        given = [each.to(device) for each in given]
+        torch.testing.assert_close(run(*given), step(*given))
+    assert run.program().count("stepgraph::loops_") == 1

@@ -237,7 +237,16 @@ Tensor in_blocks(X x) {
       .reshape(x.a.sizes());
 }
 
+Tensor head_scores(X x) {
+  if (x.a.numel() == 0) return x.a;
+  const int64_t heads = std::gcd(x.columns(), 12);
+  const auto by_head = [&](const Tensor& rows) { return rows.reshape({x.rows(), heads, -1}); };
+  const Tensor sent = x.a.index_select(0, places(x, x.rows(), x.rows()));
+  return (by_head(x.b) + by_head(sent * x.c).sum(2, true) / 8).reshape(x.a.sizes());
+}
+
 const auto lookup_calls = std::to_array<Call>({
+    {"head_scores", head_scores},
     {"messages", messages},
     {"from_the_end", from_the_end},
     {"in_blocks", in_blocks},
