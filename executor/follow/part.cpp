@@ -239,12 +239,13 @@ std::optional<Part::Results> Part::launch(Follower& follower,
       !conditions_hold(follower.tape_) || meets_bad_index())
     return std::nullopt;
   take_counts();
+  const bool is_fragment = Follower::current() == &follower && follower.course_.has_new_calls;
   std::optional<std::vector<c10::Storage>> kept;
   const auto run = [&] {
     const DispatchHook::Suspend unseen;
     if (segment_->is_evicted) segment_ = follower.cache().find(segment_->trace);
     follower.history_.note_write(segment_->unguarded_write);
-    kept = follower.cache().run_graph(*segment_, bound_, {});
+    kept = follower.cache().run_graph(*segment_, bound_, {.is_fragment = is_fragment});
     return kept.has_value();
   };
   if (!draws_.repeat(run)) return std::nullopt;

@@ -257,13 +257,14 @@ SegmentGraph::SegmentGraph(const Trace& trace, const TraceArguments& arguments,
   memory.arena = context_.arena;
 }
 
-void SegmentGraph::place_inputs(Variant& variant, const SharedMemory& memory) const {
+void SegmentGraph::place_inputs(Variant& variant, SharedMemory& memory) const {
   variant.inputs.clear();
   variant.arguments = {};
+  auto* const first = memory.inputs_for(input_bytes()).data_ptr<uint8_t>();
   int64_t start = 0;
   for (const View& view : input_views_) {
     c10::Storage& storage = variant.recorded.storages[view.buffer];
-    storage = borrowed(memory.inputs.data_ptr<uint8_t>() + start, view.bytes(), device_);
+    storage = borrowed(first + start, view.bytes(), device_);
     variant.arguments.push_back(variant.inputs.emplace_back(tensor_on(storage, view)));
     start += aligned(view.bytes());
   }

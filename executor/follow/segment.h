@@ -16,8 +16,13 @@ namespace stepgraph {
 
 /// What graphs take turns with.
 struct SharedMemory {
+  /// Large inputs lie apart, so that they can go without the other graphs being captured again.
+  at::Tensor& inputs_for(int64_t bytes) { return bytes > most_small ? large_inputs : small_inputs; }
+
+  static constexpr int64_t most_small = int64_t{32} << 20;
   Arena arena;
-  at::Tensor inputs;
+  at::Tensor small_inputs;
+  at::Tensor large_inputs;
 };
 
 /// One graph of a trace.
@@ -28,8 +33,9 @@ class SegmentGraph {
   SegmentGraph(const Trace& trace, const TraceArguments& arguments, const std::vector<int>& inputs,
                const std::vector<bool>& varies, CompileOptions options, SharedMemory& memory);
 
-  /// What SharedMemory::inputs has to hold.
+  /// What it needs of SharedMemory for its inputs.
   static int64_t input_bytes(const Trace& trace, const std::vector<int>& inputs);
+  int64_t input_bytes() const { return input_bytes(trace_, inputs_); }
 
   /// Whether it can run on these. A tensor that has replaced one which nobody holds any more is
   /// moved into that one's memory, so that loading a state costs no capture.
@@ -69,7 +75,7 @@ class SegmentGraph {
     std::vector<int64_t> words;
   };
 
-  void place_inputs(Variant& variant, const SharedMemory& memory) const;
+  void place_inputs(Variant& variant, SharedMemory& memory) const;
   at::Tensor given_input(const TraceArguments& arguments, size_t index) const;
   void take_numbers(const TraceArguments& arguments);
   static bool can_take_place(const Window& window, const Fixed& fixed);

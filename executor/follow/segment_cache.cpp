@@ -295,10 +295,36 @@ bool SegmentCache::optimises_at_once(const Trace& trace) {
   return optimised_[operators]++ < optimised_at_once;
 }
 
-void SegmentCache::release_all() {
+bool SegmentCache::takes(const Segment& segment, const at::Tensor& inputs) {
+  return segment.graph && &memory_.inputs_for(segment.graph->input_bytes()) == &inputs;
+}
+
+void SegmentCache::give_up_inputs(at::Tensor& inputs) {
   for (const auto& segment : compiled_) {
-    if (segment->graph) segment->graph->release();
+    if (takes(*segment, inputs)) segment->graph->release();
   }
+  inputs.reset();
+}
+
+// With room to spare, since each growth costs the other graphs a capture.
+void SegmentCache::make_room_for_inputs(int64_t bytes) {
+  at::Tensor& inputs = memory_.inputs_for(bytes);
+  if (inputs.defined() && inputs.numel() >= bytes) return;
+  give_up_inputs(inputs);
+  const int64_t spare = std::clamp<int64_t>(bytes, int64_t{1} << 16, int64_t{4} << 20);
+  inputs = at::empty({bytes + spare}, at::dtype(at::kByte).device(device()));
+}
+
+// While shapes are new, the update is a graph of its own, with all gradients as its inputs.
+void SegmentCache::drop_idle_inputs() {
+  if (!memory_.large_inputs.defined() || clock_ % idle_runs_ != 0) return;
+  const auto needs_them = [&](const auto& segment) {
+    return clock_ - segment->last_used < idle_runs_ && takes(*segment, memory_.large_inputs);
+  };
+  if (std::ranges::any_of(compiled_, needs_them)) return;
+  queue_.drain();
+  give_up_inputs(memory_.large_inputs);
+  idle_runs_ *= 2;
 }
 
 // The comparison runs eager's calls, which need about as much as the arena has. Giving that up
@@ -312,7 +338,9 @@ bool SegmentCache::stands_in_eagers_way() const {
 }
 
 void SegmentCache::give_up_arena() {
-  release_all();
+  for (const auto& segment : compiled_) {
+    if (segment->graph) segment->graph->release();
+  }
   memory_.arena = Arena(device());
   if (device().is_cuda()) c10::cuda::CUDACachingAllocator::emptyCache();
 }
@@ -363,14 +391,7 @@ void SegmentCache::compile(Segment& segment, const TraceArguments& arguments, co
 
   const Busy so_that_other_ranks_wait("compiling");
   const bool had_one = std::exchange(segment.graph, nullptr) != nullptr;
-  if (const int64_t bytes = SegmentGraph::input_bytes(segment.trace, inputs);
-      !memory_.inputs.defined() || memory_.inputs.numel() < bytes) {
-    release_all();
-    memory_.inputs.reset();
-    // With room to spare, since each growth costs the other graphs a capture.
-    const int64_t spare = std::clamp<int64_t>(bytes, int64_t{1} << 16, int64_t{4} << 20);
-    memory_.inputs = at::empty({bytes + spare}, at::dtype(at::kByte).device(device()));
-  }
+  make_room_for_inputs(SegmentGraph::input_bytes(segment.trace, inputs));
   if (options.check && stands_in_eagers_way()) give_up_arena();
   // The first eager calls have left 32 MiB for each thread. No graph of the user's can have those
   // of the default stream, and another thread's call has long been launched when they go.
@@ -438,6 +459,7 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
       c10::make_scope_exit([this, was = std::exchange(is_running_, true)] { is_running_ = was; });
   const bool fits = segment.graph && segment.graph->fit(arguments);
   note(segment, arguments);
+  drop_idle_inputs();
   const bool is_due = hints.is_fragment ? segment.times >= fragment_times
                                         : segment.times > 1 || hints.compile_at_once;
   if (!segment.failure.empty() || (!fits && !is_due)) return {};
@@ -446,8 +468,10 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
   try {
     if (wants_graph) {
       compile(segment, arguments, hints);
-    } else if (!segment.graph->is_ready() && bytes_in(memory_.arena.segments()) == ArenaBytes{}) {
-      memory_.arena.grow(arena_blocks(most_needed_, device()));
+    } else if (!segment.graph->is_ready()) {
+      make_room_for_inputs(segment.graph->input_bytes());
+      if (bytes_in(memory_.arena.segments()) == ArenaBytes{})
+        memory_.arena.grow(arena_blocks(most_needed_, device()));
     }
     if (!segment.graph->is_ready()) segment.graph->capture(memory_);
   } catch (const CollectiveError&) {

@@ -105,7 +105,10 @@ class SegmentCache {
   void compile(Segment& segment, const TraceArguments& arguments, const Hints& hints);
   void blame_a_call(Segment& segment);
   void share_memory(Segment& newest, const Segments& before);
-  void release_all();
+  bool takes(const Segment& segment, const at::Tensor& inputs);
+  void give_up_inputs(at::Tensor& inputs);
+  void make_room_for_inputs(int64_t bytes);
+  void drop_idle_inputs();
   bool stands_in_eagers_way() const;
   void give_up_arena();
   std::vector<c10::Storage> launch(Segment& segment, const TraceArguments& arguments);
@@ -115,6 +118,7 @@ class SegmentCache {
   SharedMemory memory_;
   ArenaBytes most_needed_{};
   bool is_running_ = false;  // a graph, or what makes it
+  int64_t idle_runs_ = 256;  // after which large inputs go
   int arenas_lent_ = 0;      // before memory ran out
   std::unordered_multimap<uint64_t, std::shared_ptr<Segment>> segments_;
   std::vector<std::shared_ptr<Segment>> compiled_;

@@ -12,11 +12,14 @@
 namespace stepgraph {
 
 bool Follower::can_put_off(const StockCollective& collective) {
+  const std::vector<at::Tensor>& some =
+      collective.read.empty() ? collective.written : collective.read;
+  if (some.empty()) return false;
+  if (some[0].is_cuda() && device().is_cpu() && !is_placed_) move_to(some[0].device());
   const auto can_wait = [&](const at::Tensor& tensor) {
     return tensor.device() == device() && is_plain_tensor(tensor);
   };
-  if ((collective.written.empty() && collective.read.empty()) ||
-      !std::ranges::all_of(collective.written, can_wait) ||
+  if (!std::ranges::all_of(collective.written, can_wait) ||
       !std::ranges::all_of(collective.read, can_wait))
     return false;
   if (device().is_cpu()) return true;

@@ -100,3 +100,11 @@ def test_the_hosts_state_is_checked_once_among_many_shapes(device, monkeypatch):
     for batch in batches:
         run(batch)
     assert len(checks) == run.stats().replayed - before == len(batches)
+
+
+def test_a_skipped_update_beside_new_shapes_stays_plain(device):
+    learner = Learner(device, optimizer=torch.optim.AdamW)
+    run = stepgraph.compile(learner.step)
+    for rows in range(2, 40):
+        run(*learner.batch(rows))
+    assert "It is plain" in run.explain() and "One replay was compared" not in run.explain()

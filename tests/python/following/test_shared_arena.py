@@ -55,3 +55,23 @@ def test_a_new_shape_runs_where_eager_just_fits(gpu):
             step(batches[0])
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_large_inputs_go_when_their_graph_is_idle(device):
+    run = stepgraph.compile(lambda x: x.cos().amax())
+    small = torch.rand(8, device=device)
+
+    def large_calls():
+        for number in range(4):
+            x = torch.full((10 * MIB,), float(number), device=device)
+            torch.testing.assert_close(run(x), x[0].cos())
+
+    large_calls()
+    run(small)
+    before = torch.cuda.memory_allocated()
+    for _ in range(600):
+        torch.testing.assert_close(run(small), small.cos().amax())
+    if device.type == "cuda":
+        assert torch.cuda.memory_allocated() < before - 32 * MIB
+    large_calls()
+    assert run.stats().captures == 2
