@@ -291,7 +291,6 @@ void Follower::note_order(c10::cuda::CUDAStream stream, cudaEvent_t event,
   const auto lock = lock_tapes();
   ++course_.waits;
   if (tape_.empty()) return;
-  note_break("a use of another stream");
   if (stream_) streams_.add(*stream_);
   event != nullptr ? streams_.add(event, stream, std::move(owner)) : streams_.add(stream);
 }

@@ -173,6 +173,7 @@ bool Follower::take_stream_of_use(Request& request) {
   const c10::cuda::CUDAStream stream(request.stack.back().toStream());
   if (!can_order(stream)) return false;
   note_order(stream, nullptr, nullptr);
+  note_break(request.facts.name);
   torch::jit::drop(request.stack, request.arguments().size());
   return true;
 }

@@ -72,7 +72,8 @@ bool Part::fits(std::span<const at::Tensor> arguments) const {
     if (!source.appearance.describes(tensor)) return false;
     if (i >= std::ssize(arguments)) {
       if (storage_of(tensor) != source.storage.unsafeGetStorageImpl() ||
-          tensor.storage_offset() != source.appearance.layout.offset) {
+          tensor.storage_offset() != source.appearance.layout.offset ||
+          (source.storage && (source.storage.nbytes() == 0) != source.is_empty)) {
         return false;
       }
     } else if (i < static_cast<int>(visible_arguments_)) {

@@ -62,7 +62,9 @@ class Part : public std::enable_shared_from_this<Part> {
     at::Tensor tensor;  // unless it is an argument
     Appearance appearance;
     Appearance gradient;
-    c10::Storage storage;  // likewise
+    c10::Storage storage;   // likewise
+    bool is_empty = false;  // that storage, as a gathered weight's is between its uses
+    bool is_wrapper = false;
     bool watches_gradient = false;
     uintptr_t hook = 0;  // on that gradient
     int same_as = -1;    // for an argument: the first source that is the same tensor
@@ -138,10 +140,11 @@ class PartRecorder {
  public:
   /// The code can tell whether two of the first `visible` arguments are one tensor. It looks at
   /// gradients, or runs backward, only with `sees_gradients`. The proof then covers these `hooks`
-  /// on them.
+  /// on them. `wrappers` hold other tensors that are reached, as DTensors do, and the caller sets
+  /// their gradients.
   PartRecorder(Follower& follower, const std::vector<at::Tensor>& arguments, size_t visible,
                const std::vector<at::Tensor>& reached, bool sees_gradients,
-               std::unordered_set<uintptr_t> hooks);
+               std::unordered_set<uintptr_t> hooks, const std::vector<at::Tensor>& wrappers);
   ~PartRecorder();
   PartRecorder(const PartRecorder&) = delete;
   PartRecorder& operator=(const PartRecorder&) = delete;
@@ -169,7 +172,7 @@ class PartRecorder {
     int64_t end = 0;
   };
 
-  void add_source(const at::Tensor& tensor);
+  void add_source(const at::Tensor& tensor, bool is_wrapper = false);
   void find_externals(const Tape::Stretch& stretch);
   void add_check(const Condition& condition, const Tape::Stretch& stretch);
   Part::Made describe(const at::Tensor& tensor, bool is_saved);

@@ -24,7 +24,8 @@ int64_t start_of(const at::Tensor& tensor) {
 
 PartRecorder::PartRecorder(Follower& follower, const std::vector<at::Tensor>& arguments,
                            size_t visible, const std::vector<at::Tensor>& reached,
-                           bool sees_gradients, std::unordered_set<uintptr_t> hooks)
+                           bool sees_gradients, std::unordered_set<uintptr_t> hooks,
+                           const std::vector<at::Tensor>& wrappers)
     : follower_(follower),
       mark_(follower.tape_.mark()),
       breaks_(follower.course_.breaks),
@@ -47,6 +48,7 @@ PartRecorder::PartRecorder(Follower& follower, const std::vector<at::Tensor>& ar
     if (part_->reached_.emplace(tensor.unsafeGetTensorImpl(), std::ssize(before_)).second)
       add_source(tensor);
   }
+  for (const at::Tensor& tensor : wrappers) add_source(tensor, true);
   if (follower.gates_.defined()) add_source(follower.gates_);
   for (int i = 0; i < std::ssize(arguments); ++i) {
     const auto found = part_->reached_.find(arguments[i].unsafeGetTensorImpl());
@@ -64,7 +66,7 @@ PartRecorder::~PartRecorder() {
   follower_.conditions_.clear();
 }
 
-void PartRecorder::add_source(const at::Tensor& tensor) {
+void PartRecorder::add_source(const at::Tensor& tensor, bool is_wrapper) {
   const auto index = static_cast<int>(before_.size());
   const bool is_argument = part_->sources_.size() < part_->arguments_;
   const at::Tensor gradient =
@@ -75,24 +77,26 @@ void PartRecorder::add_source(const at::Tensor& tensor) {
   const auto is_odd = [](const at::Tensor& each) {
     return each.defined() && !is_plain_tensor(each);
   };
-  if (is_odd(tensor) || is_odd(gradient)) {
+  if (!is_wrapper && (is_odd(tensor) || is_odd(gradient))) {
     obstacle_ = "a sparse, nested or subclassed tensor";
     return;
   }
   if (!tensor.defined()) return;
   source = {.appearance = Appearance::of(tensor),
             .gradient = Appearance::of(gradient),
+            .is_wrapper = is_wrapper,
             .watches_gradient = part_->sees_gradients_ || (tensor.requires_grad() && !is_argument)};
   if (!is_argument) {
     source.tensor = tensor;
     source.storage = tensor.storage();
+    source.is_empty = source.storage.nbytes() == 0;
   }
   if (source.watches_gradient) source.hook = gradient_hook_of(tensor);
   if (source.hook != 0 && !(part_->sees_gradients_ && hooks_.contains(source.hook)))
     obstacle_ = "a hook on a gradient, or a tensor with a history";
   for (const bool in_gradient : {false, true}) {
     const at::Tensor& each = in_gradient ? gradient : tensor;
-    if (!each.defined()) continue;
+    if (!each.defined() || is_wrapper) continue;
     pins_.push_back(each.storage().getWeakStorageImpl());
     spans_[storage_of(each)].push_back(
         {{index, in_gradient}, start_of(each), start_of(each) + extent_of(each)});
@@ -176,13 +180,15 @@ void PartRecorder::note_effects() {
     const auto is_own = [&](const Span& span) {
       return span.place.source == i && !span.place.in_gradient && span.start == start_of(tensor);
     };
-    if (!source.appearance.describes(tensor) || std::ranges::none_of(spans, is_own) ||
+    if (!source.appearance.describes(tensor) ||
+        (!source.is_wrapper && std::ranges::none_of(spans, is_own)) ||
+        (source.storage && (source.storage.nbytes() == 0) != source.is_empty) ||
         (source.watches_gradient && gradient_hook_of(tensor) != source.hook)) {
       throw Obstacle{"a change of a tensor's memory, layout or hooks"};
     }
     if (version_of(tensor) != version)
       part_->bumps_.push_back({i, false, version_of(tensor) - version});
-    if (!part_->sees_gradients_) continue;
+    if (!part_->sees_gradients_ || source.is_wrapper) continue;
     const at::Tensor& gradient = gradient_of(tensor);
     if (gradient.unsafeGetTensorImpl() != old_gradient._unsafe_get_target()) {
       const Part::Made made = describe(gradient, false);

@@ -16,7 +16,6 @@ bool Follower::allocate_storage(const at::Tensor& tensor) {
   const at::Tensor made = at::empty({tensor.numel()}, tensor.options());
   const auto lock = lock_tapes();
   if (!tape_.makes(storage_of(made))) return false;
-  note_break("a storage's resize_()");
   if (rehearsal_) rehearsal_->note_made(storage);
   tape_.move(*made.storage().unsafeGetStorageImpl(), storage);
   return true;
@@ -27,7 +26,6 @@ bool Follower::free_storage(const at::Tensor& tensor) {
   if (!is_plain_tensor(tensor)) return false;
   back_up(tensor);
   if (!tape_.makes(storage_of(tensor))) return false;
-  note_break("a storage's resize_()");
   tape_.move(*tensor.storage().unsafeGetStorageImpl(), new_storage(0, tensor.device()));
   return true;
 }

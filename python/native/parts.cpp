@@ -122,13 +122,13 @@ void bind_parts(py::module_& module) {
   py::class_<OpenRecorder>(module, "PartRecorder")
       .def(py::init([](Follower& follower, const py::sequence& arguments, const Saved* saved,
                        const TensorVector& reached, bool sees_gradients,
-                       std::unordered_set<uintptr_t> hooks) {
-             return OpenRecorder{std::make_unique<PartRecorder>(follower, joined(arguments, saved),
-                                                                arguments.size(), reached,
-                                                                sees_gradients, std::move(hooks))};
+                       std::unordered_set<uintptr_t> hooks, const TensorVector& wrappers) {
+             return OpenRecorder{std::make_unique<PartRecorder>(
+                 follower, joined(arguments, saved), arguments.size(), reached, sees_gradients,
+                 std::move(hooks), wrappers)};
            }),
            py::keep_alive<1, 2>(), py::arg(), py::arg(), py::arg().none(), py::arg(), py::arg(),
-           py::arg("hooks") = py::set())
+           py::arg("hooks") = py::set(), py::arg("wrappers") = py::list())
       .def("finish",
            [](const OpenRecorder& self, const py::sequence& returned,
               const std::vector<std::string>& histories, const Saved* saved, bool is_trial) {

@@ -251,6 +251,7 @@ class PartRecorder:
         sees_gradients: bool,
         /,
         hooks: set[int] = ...,
+        wrappers: Sequence[Tensor] = ...,
     ) -> None: ...
     def finish(
         self,

@@ -119,6 +119,7 @@ HARMLESS_FUNCTIONS = of_c(
     _set_sdp_use_mem_efficient _set_sdp_use_cudnn _set_sdp_use_overrideable _cuda_getDeviceCount
     _cuda_getDevice _cuda_isCurrentStreamCapturing _cuda_isInBadFork _accelerator_getAccelerator
     _group_tensors_by_device_and_dtype _get_dispatch_mode _stash_obj_in_tls _remove_obj_from_tls
+    _increment_version
     """
 )
 HARMLESS_TYPES = of_c("DisableTorchFunction DisableTorchFunctionSubclass _InferenceMode")
@@ -146,6 +147,20 @@ HARMLESS_TYPES += of_c10d(
     ReduceScatterOptions AllToAllOptions
     """
 )
+SHARDING_FILES = (
+    "distributed/fsdp/_fully_shard/_fsdp_",
+    "distributed/tensor/",
+    "distributed/_functional_collectives",
+    "distributed/device_mesh",
+    "_library/simple_registry",  # which the dispatcher asks before a subclass
+)
+SHARDING_FILES_WITH_EFFECTS = tuple(
+    f"distributed/tensor/{each}" for each in ("_random", "debug/", "experimental/", "parallel/loss")
+)
+CONTAINER_KINDS = torch.utils._pytree.SUPPORTED_NODES
+NEW_GROUP = "_new_process_group_helper"
+SHARDED_STATES = "torch.distributed.fsdp._fully_shard._fsdp_"
+"""The modules of the classes."""
 REDUCER = of_c10d("Reducer")
 STATELESS_OF_RANKS = of_c10d("ProcessGroup Logger")
 """As STATELESS, but a subclass may have state."""
@@ -159,6 +174,7 @@ STATELESS = (
     torch._C._ImperativeEngine,
     torch.Generator,
     torch.Stream,
+    *of_c("_distributed.Placement"),
 )
 """Reaching one is harmless, since only its methods tell anything."""
 UNCHECKED_FIELDS = {"_version", "_cdata", "_base", "bound_device_id"}
@@ -178,6 +194,12 @@ def hide_keys_from_higher_order_operators(is_following: Callable[[], bool]) -> N
         return compute(*arguments) - keys if is_following() else compute(*arguments)
 
     torch._ops._compute_keyset = without_keys
+
+
+def maker_like(dtensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Makes DTensors of its layout from their shards."""
+    kind, layout = type(dtensor), dtensor._spec
+    return lambda shard: kind(shard, layout, requires_grad=False)
 
 
 def found_infs(scaler: Any, optimizer: Optimizer) -> list[torch.Tensor]:

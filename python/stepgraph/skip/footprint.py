@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from stepgraph import torch_compat
+from stepgraph.skip import sharding
 from stepgraph.skip.bytecode import passes_one_argument, whole_dict_loads
 from stepgraph.skip.harmless import defining_class, is_harmless_call, members
 from stepgraph.sources import locate
@@ -69,11 +70,14 @@ class Footprint:
         """Functions that trusted code, or Python itself, has called."""
         self.applies_functions = False
         """It called an autograd function that is written in Python."""
+        self.has_shards = False
+        """It ran FSDP2's or DTensor's code, which is not among the instructions."""
         self.harm: Unprovable | None = None
 
     def covers(self, other: "Footprint", objects: Any) -> bool:
         return (
             other.names <= self.names
+            and other.has_shards <= self.has_shards
             and other.takes_any_name <= self.takes_any_name
             and all(offsets <= self.ran.get(code, set()) for code, offsets in other.ran.items())
             and all(each in self.whole or each not in objects for each in other.whole)
@@ -172,8 +176,10 @@ class Watch:
         return call
 
     def _looks_away(self) -> bool:
-        """On another thread, and while torch asks the driver for what cannot change."""
+        """On another thread, for sharding, and while torch asks the driver what cannot change."""
         if threading.get_ident() != self._thread:
+            return True
+        if self.footprint.has_shards and sharding.serves_sharding(sys._getframe(2)):
             return True
         frame = sys._getframe() if self._asks_driver else None
         while frame is not None and frame.f_code not in ASKING_DRIVER:
@@ -182,6 +188,9 @@ class Watch:
         return self._asks_driver
 
     def _on_instruction(self, code: CodeType, offset: int) -> Any:
+        if sharding.is_sharding(code.co_filename):
+            self.footprint.has_shards = True
+            return monitoring.DISABLE
         if self._looks_away():
             return None
         if is_trusted(code.co_filename):
@@ -196,6 +205,8 @@ class Watch:
         return None
 
     def _on_call(self, code: CodeType, offset: int, called: Any, first: Any) -> Any:
+        if sharding.is_sharding(code.co_filename):
+            return monitoring.DISABLE
         if self._looks_away():
             return None
         is_python = type(called) is types.FunctionType

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from stepgraph import _native
 from stepgraph.follow import updates
-from stepgraph.skip import footprint
+from stepgraph.skip import footprint, sharding
 from stepgraph.skip.footprint import Footprint, Unprovable, Watch
 from stepgraph.skip.reach import Reach
 from stepgraph.skip.values import Arguments, Template
@@ -82,8 +82,14 @@ class Run:
     """One run under watch. Close it."""
 
     def __init__(
-        self, prover: "Prover", function: Callable[..., Any], given: Arguments, sees_gradients: bool
+        self,
+        prover: "Prover",
+        function: Callable[..., Any],
+        given: Arguments,
+        sees_gradients: bool,
+        takes_shards: bool = False,
     ) -> None:
+        """With `takes_shards`, the caller sees to the gradients that are left on DTensors."""
         self.given = given
         self.updates: list[updates.Update] = []
         self.updated_before = len(updates.log.updated or ())
@@ -101,8 +107,16 @@ class Run:
         except Unprovable as obstacle:
             self._obstacle = obstacle
         reached, hooks = (self._reach.tensors, self._reach.hooks) if self._reach else ([], set())
+        self.reached = reached
+        kind = sharding.dtensor_class() if takes_shards else None
         self._recorder = _native.PartRecorder(
-            prover.follower, given.tensors, None, reached, sees_gradients, hooks
+            prover.follower,
+            given.tensors,
+            None,
+            [each for each in reached if type(each) is not kind],
+            sees_gradients,
+            hooks,
+            [each for each in reached if type(each) is kind],
         )
 
     @property

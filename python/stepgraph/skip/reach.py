@@ -17,7 +17,7 @@ from torch import Tensor
 
 from stepgraph import _native, torch_compat
 from stepgraph.follow.updates import CHANGING_SETTINGS
-from stepgraph.skip import harmless
+from stepgraph.skip import harmless, sharding
 from stepgraph.skip.bytecode import line_of, nested_in
 from stepgraph.skip.footprint import BY_NAME, Footprint, Unprovable, is_trusted
 from stepgraph.skip.reads import Reads
@@ -102,6 +102,9 @@ class Reach:
         self._waiting: list[tuple[Any, Any]] = [
             (root, None) for root in (*roots, *footprint.entered)
         ]
+        if footprint.has_shards:
+            self.state.add_dict(torch_compat.CONTAINER_KINDS, None, False)
+            self._add(sharding.entries(), None)
         self._follow_call(abc.get_cache_token, "isinstance")
         self._walk()
 
@@ -247,7 +250,12 @@ class Reach:
             self._visit_fields(owner, fields)
 
     def _visit_fields(self, owner: Any, fields: dict[str, Any]) -> None:
-        if (
+        if sharding.is_state(type(owner)):
+            self.state.add_dict(fields, None, False)
+            for name, value in sharding.used_fields(fields):
+                self._require_harmless(value if callable(value) else None, name)
+                self._add([value], name)
+        elif (
             self._footprint.takes_any_name
             or id(owner) in self._footprint.whole
             or isinstance(owner, types.SimpleNamespace)

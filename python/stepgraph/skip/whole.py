@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepgraph.skip import sharding
 from stepgraph.skip.footprint import Unprovable
 from stepgraph.skip.proof import Prover, Run, Skip
 from stepgraph.skip.values import Arguments
@@ -53,14 +54,19 @@ def prove_step(
     at_end: Callable[[], None],
 ) -> Any:
     """Runs it inside a followed call, and gives the prover a skip if it can."""
-    run = Run(prover, step, given, sees_gradients=True)
+    run = Run(prover, step, given, sees_gradients=True, takes_shards=True)
+    sharded = sharding.Gradients(run.reached)
 
     def prove() -> None:
+        weights = sharded.changed()
         run.check(arguments, options)
         template = run.template_of(result)
-        tensors = template.release_tensors()
+        tensors = template.release_tensors() + sharding.shards_of(weights)
         histories = histories_of(tensors, given)
-        prover.add(given.key, Skip(run, run.finish(tensors, histories), template))
+        skip = Skip(run, run.finish(tensors, histories), template)
+        if weights:
+            skip.build = sharding.with_gradients(skip.build, weights)
+        prover.add(given.key, skip)
 
     try:
         result = run.call(arguments, options)

@@ -42,6 +42,10 @@ def test_replicas_are_replayed_and_notice_changes(passes):
     assert passes("replayed_ranks.py")
 
 
+def test_shards_are_replayed_and_notice_changes(passes):
+    assert passes("replayed_shards.py")
+
+
 @pytest.mark.parametrize(
     ("lost", "signal", "words"),
     [

@@ -1,0 +1,113 @@
+"""What a proof knows of FSDP2 and DTensor, whose own code it does not watch.
+
+That code changes nothing but FSDP2's objects, which are guarded whole, and tensors. Its streams and
+events are idle between steps. What it calls of the user's is watched as usual.
+"""
+
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph import torch_compat
+
+TORCH = f"{Path(torch.__file__).parent}/"
+SHARDING = tuple(TORCH + each for each in torch_compat.SHARDING_FILES)
+NOT_SHARDING = tuple(TORCH + each for each in torch_compat.SHARDING_FILES_WITH_EFFECTS)
+OWN = str(Path(__file__).parents[1])
+STANDARD = sysconfig.get_path("stdlib")
+GENERATED = {"__init__", "__eq__", "__hash__", "__repr__", "<lambda>"}
+"""What dataclasses and named tuples compile from text."""
+
+
+@cache
+def is_sharding(filename: str) -> bool:
+    return filename.startswith(SHARDING) and not has_effects(filename)
+
+
+def has_effects(filename: str) -> bool:
+    return filename.startswith(NOT_SHARDING)
+
+
+@cache
+def is_library(filename: str) -> bool:
+    if filename.startswith((TORCH, OWN, "<frozen")):
+        return not has_effects(filename)
+    return filename.startswith(STANDARD) and "-packages" not in filename
+
+
+def is_generated(code: CodeType) -> bool:
+    return code.co_filename == "<string>" and code.co_name in GENERATED
+
+
+def serves_sharding(frame: FrameType | None) -> bool:
+    """Whether only torch and the standard library lie between it and that code."""
+    while frame is not None and not is_sharding(frame.f_code.co_filename):
+        code = frame.f_code
+        if code.co_name == torch_compat.NEW_GROUP or not (
+            is_library(code.co_filename) or is_generated(code)
+        ):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def entries() -> list[Any]:
+    """What leads to that code's autograd functions, and what flattens containers for it."""
+    kinds = torch_compat.CONTAINER_KINDS.values()
+    return [
+        torch.autograd.function.BackwardCFunction.apply,
+        *(function for each in kinds for function in (each.flatten_fn, each.unflatten_fn)),
+    ]
+
+
+def is_state(kind: type) -> bool:
+    return kind.__module__.startswith(torch_compat.SHARDED_STATES)
+
+
+def used_fields(fields: dict[str, Any]) -> list[tuple[str, Any]]:
+    """A hook's handle leads to the count of all handles, which a skipped step may leave behind."""
+    return [item for item in fields.items() if "hook_handle" not in item[0]]
+
+
+def dtensor_class() -> Any:
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+class Gradients:
+    """Those that a step leaves on DTensors, whose shards are results of its graph."""
+
+    def __init__(self, reached: Iterable[Tensor]) -> None:
+        kind = dtensor_class()
+        self.weights = [each for each in reached if type(each) is kind and each.requires_grad]
+        self._before = [each.grad for each in self.weights if each.is_leaf]
+
+    def changed(self) -> list[Tensor]:
+        """Call it once, after the step."""
+        leaves, before = (each for each in self.weights if each.is_leaf), self._before
+        self._before = []
+        return [each for each, old in zip(leaves, before, strict=True) if each.grad is not old]
+
+
+def shards_of(weights: list[Tensor]) -> list[Tensor]:
+    return [torch_compat.local_tensor(each.grad) for each in weights if each.grad is not None]
+
+
+def with_gradients(build: Callable[..., Any], weights: list[Tensor]) -> Callable[..., Any]:
+    """`build` for results that end in the shards of these weights' gradients."""
+    makers = [None if each.grad is None else torch_compat.maker_like(each.grad) for each in weights]
+    count = len(makers) - makers.count(None)
+
+    def build_all(made: list[Tensor], containers: Any) -> Any:
+        shards = iter(made[len(made) - count :])
+        for weight, make in zip(weights, makers, strict=True):
+            weight.grad = make and make(next(shards))
+        return build(made, containers)
+
+    return build_all

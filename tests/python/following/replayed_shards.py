@@ -1,0 +1,117 @@
+"""One rank of test_shards_are_replayed_and_notice_changes."""
+
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import parallel
+
+from following.harness import like_eager
+from following.learner import Learner
+from following.stock_group import join_stock_group
+
+device = join_stock_group(sys.argv[1])
+mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+
+
+def sharded(**options):
+    learner = Learner(device, nn.Linear(8, 7), nn.Dropout(0.1), nn.Linear(7, 8))
+    for part in (learner.model[0], learner.model[-1], learner.model):
+        fully_shard(part, mesh=mesh, **options)
+    learner.optimizer = torch.optim.AdamW(learner.model.parameters(), 0.01, eps=1e-3)
+    learner.log = []
+    torch.manual_seed(10 + dist.get_rank())
+    return learner
+
+
+def whole(tensors):
+    return [None if each is None else each.full_tensor().detach() for each in tensors]
+
+
+def evaluates(learner):
+    with torch.no_grad():
+        learner.model(learner.batch()[0])
+
+
+def gathers_a_layer(learner):
+    learner.model[0].unshard()
+
+
+def keeps_weights_gathered(learner):
+    learner.model.set_reshard_after_forward(False)
+
+
+def loads_weights(learner):
+    state = {name: 0.5 * each for name, each in copy.deepcopy(learner.model.state_dict()).items()}
+    learner.model.load_state_dict(state)
+
+
+def freezes_a_weight(learner):
+    learner.model[-1].weight.requires_grad_(False)
+
+
+def slows_down(learner):
+    learner.optimizer.param_groups[0]["lr"] /= 10
+
+
+def divides_otherwise(learner):
+    learner.model[0].set_force_sum_reduction_for_comms(True)
+    learner.model[0].set_gradient_divide_factor(16.0)
+
+
+def hooks_the_reduction(learner):
+    learner.model[0].set_all_reduce_hook(lambda summed: learner.log.append(summed.numel()))
+
+
+def changes(compile, change):
+    learner = sharded()
+    run, gradients = compile(learner.step), []
+    results = learner.feed(run)
+    change(learner)
+    for batch in learner.batches(12):
+        results.append(run(*batch))
+        gradients.append(whole(each.grad for each in learner.model.parameters()))
+    return results, gradients, learner.log, whole(learner.model.parameters())
+
+
+CHANGES = [evaluates, gathers_a_layer, keeps_weights_gathered, loads_weights]
+CHANGES += [freezes_a_weight, slows_down, divides_otherwise]
+for change in CHANGES if device.type == "cpu" else CHANGES[:2]:  # ranks take turns on a GPU
+    like_eager(changes, ends="replayed")(change=change)
+like_eager(changes)(change=hooks_the_reduction)
+
+
+@like_eager(ends="replayed", tolerance=2e-2)
+def the_step_accumulates_in_bfloat16_and_clips(compile):
+    learner = sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    def step(x, y):
+        for index, (inputs, targets) in enumerate(zip(x.chunk(2), y.chunk(2), strict=True)):
+            learner.model.set_requires_gradient_sync(index == 1)
+            (learner.model(inputs) - targets).square().mean().backward()
+        norm = nn.utils.clip_grad_norm_(learner.model.parameters(), 0.1)
+        learner.optimizer.step()
+        learner.optimizer.zero_grad()
+        return norm.full_tensor()
+
+    return learner.feed(compile(step), 12), whole(learner.model.parameters())
+
+
+@like_eager(ends="replayed")
+def layers_are_split(compile):
+    learner = Learner(device)
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(learner.model, mesh, plan)
+    learner.optimizer = torch.optim.SGD(learner.model.parameters(), 0.05, momentum=0.5)
+    results = learner.feed(compile(learner.step), 12)
+    return results, whole(each.grad for each in learner.model.parameters())
+
+
+the_step_accumulates_in_bfloat16_and_clips()
+layers_are_split()
+dist.destroy_process_group()
+print("passed")
