@@ -3,6 +3,7 @@
 #include <map>
 
 #include "stepgraph/graphs/fusion/rewriter.h"
+#include "stepgraph/graphs/fusion/update_parts.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
@@ -47,7 +48,7 @@ bool takes_only_as_gradient(const Entry& reader, const View& wide) {
   const auto fitting =
       std::ranges::count_if(list_at(reader.node, *place), [&](const Argument& item) {
         const View& view = *item.get<View>();
-        return view.buffer == wide.buffer && view.dtype == wide.dtype &&
+        return view.buffer == wide.buffer && view.dtype == wide.dtype && !view.written &&
                view.extent() <= wide.extent();
       });
   return fitting == std::ranges::count(reader.touches, wide.buffer,
@@ -70,21 +71,23 @@ std::optional<std::pair<int, size_t>> update_of(const Rewriter& rewriter, int ca
   return std::pair(writers[0], static_cast<size_t>(found - parameters.begin()));
 }
 
-// Hands 16-bit gradients to the clipping and the update as they are.
+// Hands 16-bit gradients to the clipping and the update as they are, and those in a bucket where
+// they lie.
 Program fold_gradient_casts(Program program) {
-  if (!has_narrow_loops(program)) return program;
+  if (!has_narrow_loops(program) && !has_collectives(program)) return program;
   Rewriter rewriter(std::move(program));
   Edits edits;
   for (int entry = 0; entry < rewriter.size(); ++entry) {
     const std::optional<Copy> copy = as_copy(rewriter[entry]);
-    if (!copy || !loops::is_half(copy->from.dtype) || !is_one_run(copy->from) ||
-        copy->to.dtype != DType::f32 || !is_plain(copy->to) ||
-        !rewriter.is_private(copy->to.buffer) ||
+    if (!copy || !is_one_run(copy->from) || !is_plain(copy->to) ||
+        (copy->to.dtype != copy->from.dtype &&
+         (!loops::is_half(copy->from.dtype) || copy->to.dtype != DType::f32)) ||
+        copy->from.buffer == copy->to.buffer || !rewriter.is_private(copy->to.buffer) ||
         !rewriter.conflicts({copy->from}, entry, rewriter.size()).empty()) {
       continue;
     }
     std::set<int> readers = rewriter.users(copy->to.buffer);
-    readers.erase(entry);
+    readers.erase(readers.begin(), readers.upper_bound(entry));
     if (!std::ranges::all_of(
             readers, [&](int i) { return takes_only_as_gradient(rewriter[i], copy->to); })) {
       continue;

@@ -22,6 +22,26 @@ bool writes_all(const std::vector<loops::Loop>& made, const Node& node, const Pr
   });
 }
 
+// Arithmetic in one floating type with an `out` tensor, as the call that would return that tensor.
+// DistributedDataParallel fills its buckets so.
+std::optional<Node> without_out(Node node) {
+  static const std::set<std::string> arithmetic{"aten::add.out", "aten::sub.out", "aten::mul.out",
+                                                "aten::div.out"};
+  if (!arithmetic.contains(node.op)) return std::nullopt;
+  const View* out = node.arguments.back().get<View>();
+  const View* first = node.arguments[0].get<View>();
+  const View* second = node.arguments[1].get<View>();
+  if (out == nullptr || first == nullptr || !loops::is_floating(out->dtype) ||
+      first->dtype != out->dtype || first->sizes != out->sizes ||
+      (second != nullptr && second->dtype != out->dtype))
+    return std::nullopt;
+  node.op.replace(node.op.find('.'), std::string::npos, ".Tensor");
+  node.results = {*out};
+  node.results[0]->written = false;
+  node.arguments.pop_back();
+  return node;
+}
+
 // Writes each ATen call that a rule covers as loops, one to a call.
 Program lower_to_loops(Program program, const PassOptions& options) {
   for (Node& node : std::exchange(program.nodes, {})) {
@@ -41,7 +61,10 @@ const RegisterPass loops_pass("loops", lower_to_loops);
 
 std::vector<loops::Loop> lower::loops_for(const Node& node, Program& program, bool on_cpu) {
   const Rule* rule = rule_for(node);
-  if (rule == nullptr) return {};
+  if (rule == nullptr) {
+    const std::optional<Node> plain = node.op.ends_with(".out") ? without_out(node) : std::nullopt;
+    return plain ? loops_for(*plain, program, on_cpu) : std::vector<loops::Loop>();
+  }
   const size_t buffers = program.buffers.size();
   try {
     Site site(node, program, on_cpu);

@@ -4,10 +4,32 @@
 #include <map>
 #include <numeric>
 
+#include "stepgraph/graphs/program/loop.h"
 #include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
+
+struct Stretch {
+  int node = 0;
+  int64_t start = INT64_MAX;  // in bytes
+  int64_t end = 0;
+};
+
+// The part of an outside buffer that a loop stays within, such as one gradient's in a bucket.
+std::optional<Stretch> stretch_of(const Program& program, int node, int buffer) {
+  const Node& call = program.nodes[node];
+  if (call.op != loops::loops_op || program.buffers[buffer].role != Buffer::Role::outside)
+    return std::nullopt;
+  Stretch stretch{node};
+  for_each_view(call.arguments, [&](const View& view) {
+    if (view.buffer != buffer) return;
+    stretch.start = std::min(stretch.start, view.offset * size_of(view.dtype));
+    stretch.end = std::max(stretch.end, view.extent());
+  });
+  const bool is_whole = stretch.start == 0 && stretch.end == program.buffers[buffer].bytes;
+  return is_whole ? std::nullopt : std::optional(stretch);
+}
 
 template <typename Arguments, typename Visit>
 void visit_views(Arguments& arguments, const Visit& visit) {
@@ -94,7 +116,8 @@ std::vector<Access> accesses(const Node& node) {
 std::vector<std::vector<int>> dependencies(const Program& program) {
   struct Users {
     int writer = -1;
-    std::vector<int> readers;  // since that write
+    std::vector<int> readers;    // since that write
+    std::vector<Stretch> parts;  // that have been written since
   };
   std::vector<Users> users(program.buffers.size());
   std::map<Effect, int> last_with_effect;
@@ -108,8 +131,15 @@ std::vector<std::vector<int>> dependencies(const Program& program) {
       if (program.buffers[access.buffer].bytes == 0) continue;
       Users& user = users[access.buffer];
       if (user.writer >= 0) before.push_back(user.writer);
-      if (access.writes) {
-        before.insert(before.end(), user.readers.begin(), user.readers.end());
+      const std::optional<Stretch> own =
+          access.writes ? stretch_of(program, index, access.buffer) : std::nullopt;
+      for (const Stretch& part : user.parts) {
+        if (!own || (own->start < part.end && part.start < own->end)) before.push_back(part.node);
+      }
+      if (access.writes) before.insert(before.end(), user.readers.begin(), user.readers.end());
+      if (own) {
+        user.parts.push_back(*own);
+      } else if (access.writes) {
         user = {.writer = index};
       } else {
         user.readers.push_back(index);

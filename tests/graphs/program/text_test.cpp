@@ -63,5 +63,16 @@ TEST(Dependencies, FollowReadsWritesAndEffects) {
   EXPECT_EQ(dependencies(program), (std::vector<std::vector<int>>{{}, {}, {0, 1}, {0}, {3}}));
 }
 
+TEST(Dependencies, LeaveLoopsOnSeparatePartsOfAnOutsideBufferApart) {
+  const Program program = parse_program(R"calls(
+    outside %0 32
+    stepgraph::loops_([%0!:f32[4]], [], "4 v0=constant.f32(0) store.f32(v0)")
+    stepgraph::loops_([%0!:f32[4]+4], [], "4 v0=constant.f32(1) store.f32(v0)")
+    stepgraph::loops_([%0!:f32[2]+5], [], "2 v0=constant.f32(2) store.f32(v0)")
+    %1:f32[] = aten::max(%0:f32[8])
+    stepgraph::loops_([%0!:f32[2]], [], "2 v0=constant.f32(3) store.f32(v0)"))calls");
+  EXPECT_EQ(dependencies(program), (std::vector<std::vector<int>>{{}, {}, {1}, {0, 1, 2}, {0, 3}}));
+}
+
 }  // namespace
 }  // namespace stepgraph

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+import stepgraph
 from following.harness import like_eager
 from following.learner import Learner
 from following.stock_group import join_stock_group
@@ -141,6 +142,21 @@ def one_rank_logs(compile):
     return learner.train(compile(step)), log
 
 
+def buckets_cost_no_copies():
+    learner = replica(broadcast_buffers=False)
+
+    def step(x, y):
+        learner.error(x, y).backward()
+        learner.optimizer.step()
+        learner.optimizer.zero_grad()
+
+    learner.feed(run := stepgraph.compile(step))
+    after_reduction = run.program().partition("c10d::allreduce_")[2]
+    assert "update_" in after_reduction and "copy_" not in after_reduction
+    assert "aten::mul.out(" not in run.program()
+
+
+buckets_cost_no_copies()
 hooks_come_late()
 one_rank_has_more_batches()
 the_step_accumulates_and_sums_its_loss()
