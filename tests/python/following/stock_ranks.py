@@ -228,7 +228,7 @@ def sharded_from_a_cold_start(compile):
 
 run, results = sharded_from_a_cold_start(stepgraph.compile)
 assert_same(results, sharded_from_a_cold_start(lambda step: step)[1])
-assert run.stats().followed >= 4 and run.stats().captures == 1, run.stats()
+assert run.stats().replayed >= 3 and run.stats().captures == 1, run.stats()
 
 for each in programs:
     each()
