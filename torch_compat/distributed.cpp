@@ -9,7 +9,6 @@
 
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
-#include "stepgraph/torch_compat/dispatch_hook.h"
 
 namespace stepgraph {
 namespace {
@@ -98,11 +97,10 @@ class EndedWork final : public c10d::Work {
     return true;
   }
 
-  // Inside a step, its streams are ordered when the tape runs.
   void synchronize() override {
-    if (stream_ && !DispatchHook::active()) {
+    if (stream_) {
       const c10::DeviceGuard on_device(stream_->device());
-      if (const auto now = c10::cuda::getCurrentCUDAStream(); now != *stream_)
+      if (const auto now = c10::cuda::getCurrentCUDAStream(); now != *stream_ && !is_capturing(now))
         order_streams(*stream_, now);
     }
     c10d::Work::synchronize();

@@ -271,9 +271,9 @@ bool Follower::enter_stream() {
   const c10::cuda::CUDAStream now = c10::cuda::getCurrentCUDAStream(device().index());
   if (stream_ == now && !stream_captures_) return true;
   stream_captures_ = is_capturing(now);
-  if (stream_captures_) {
-    if (stream_ != now) split("a capture", "Capture before the step.");
-  } else if (stream_ && stream_ != now) {
+  if (stream_ && stream_ != now && !can_order(now))
+    split("a change of stream", "Keep the step on one stream.");
+  if (stream_ && stream_ != now && !stream_captures_) {
     const c10::cuda::CUDAGuard on_device(device());
     if (stream_has_run_tape_ && !is_capturing(*stream_)) order_streams(*stream_, now);
     note_order(now, nullptr, nullptr);
@@ -282,8 +282,11 @@ bool Follower::enter_stream() {
   return !stream_captures_;
 }
 
+// A tape waits for all its streams. One of them may be waiting for a message that another rank
+// sends only once it has that tape's results.
 bool Follower::can_order(c10::cuda::CUDAStream stream) const {
-  return stream.device() == device() && !is_capturing(stream);
+  return stream.device() == device() && !is_capturing(stream) && !has_messages_ &&
+         Communicator::oldest_own() == nullptr;
 }
 
 void Follower::note_order(c10::cuda::CUDAStream stream, cudaEvent_t event,
@@ -351,6 +354,7 @@ void Follower::flush(Flush how) {
         give_memory(storage, memory_without_values(storage));
     }
     course_.was_eager = true;
+    if (stream) streams.after_run(*stream, all.kept);
     try {
       throw;
     } catch (const CollectiveError&) {

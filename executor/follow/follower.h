@@ -82,6 +82,8 @@ class Follower {
   bool can_order(c10::cuda::CUDAStream stream) const;
   /// It has recorded `event`, which `owner` keeps alive, or with none has waited for one.
   void note_order(c10::cuda::CUDAStream stream, cudaEvent_t event, std::shared_ptr<void> owner);
+  /// The current stream is about to be used. False if the step is capturing it.
+  bool enter_stream();
   /// From now on the collectives of torch.distributed run at their turn.
   void keep_stock_collectives_eager() { has_messages_ = true; }
 
@@ -167,7 +169,6 @@ class Follower {
   void refuse_if_strict(const Request& request, const Reason& reason);
   void track_constants(const Call& call);
 
-  bool enter_stream();
   void move_to(c10::Device gpu);
   enum class Flush : uint8_t { plainly, before_new_call, to_throw };
   void flush(Flush how = Flush::plainly);

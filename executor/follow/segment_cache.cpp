@@ -478,6 +478,10 @@ std::optional<std::vector<c10::Storage>> SegmentCache::run_graph(Segment& segmen
     std::erase_if(compiled_, [](const auto& each) { return !each->graph; });
     throw;
   } catch (const std::exception& error) {
+    if (!wants_graph && dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) {
+      give_up_arena();  // the memory that it lent may yet come back
+      return {};
+    }
     // The calls still run, one by one. If they are at fault themselves, that throws as eager does.
     const auto* torchs = dynamic_cast<const c10::Error*>(&error);
     segment.failure = torchs != nullptr ? torchs->what_without_backtrace() : error.what();

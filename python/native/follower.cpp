@@ -126,6 +126,8 @@ void bind_follower(py::module_& module) {
                  [&] { return released([&] { return self.allocate_storage(tensor); }); });
            })
       .def("free_storage", &Follower::free_storage)
+      .def("enter_stream",
+           [](Follower& self) { as_in_eager([&] { released([&] { self.enter_stream(); }); }); })
       .def("order_streams", &order_streams_in_step)
       .def("keep_stock_collectives_eager", &Follower::keep_stock_collectives_eager)
       .def("with_handle",

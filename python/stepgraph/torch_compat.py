@@ -158,8 +158,10 @@ SHARDING_FILES_WITH_EFFECTS = tuple(
     f"distributed/tensor/{each}" for each in ("_random", "debug/", "experimental/", "parallel/loss")
 )
 CONTAINER_KINDS = torch.utils._pytree.SUPPORTED_NODES
+SHARDING_SWITCHES = of_c("_get_dtensor_allow_implicit_replication")
+STREAM_OF_HOOK = "_all_reduce_hook_stream"
 NEW_GROUP = "_new_process_group_helper"
-SHARDED_STATES = "torch.distributed.fsdp._fully_shard._fsdp_"
+SHARDED_STATES = "torch.distributed.fsdp._fully_shard._fsdp_", "torch.distributed.tensor.parallel"
 """The modules of the classes."""
 REDUCER = of_c10d("Reducer")
 STATELESS_OF_RANKS = of_c10d("ProcessGroup Logger")
@@ -194,6 +196,10 @@ def hide_keys_from_higher_order_operators(is_following: Callable[[], bool]) -> N
         return compute(*arguments) - keys if is_following() else compute(*arguments)
 
     torch._ops._compute_keyset = without_keys
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
 def maker_like(dtensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -45,7 +45,9 @@ def wait_after_tape() -> None:
 
     def wait(work: Any, *arguments: Any, **options: Any) -> Any:
         follower = _native.following()
-        if follower and follower.device().type == "cpu" and not work.is_completed():
+        if follower and follower.device().type == "cuda":
+            follower.enter_stream()
+        elif follower and not work.is_completed():
             _native.before_wait("a wait for other ranks")
         return original(work, *arguments, **options)
 

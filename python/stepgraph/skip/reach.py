@@ -105,6 +105,8 @@ class Reach:
         if footprint.has_shards:
             self.state.add_dict(torch_compat.CONTAINER_KINDS, None, False)
             self._add(sharding.entries(), None)
+            for switch in torch_compat.SHARDING_SWITCHES:
+                self._follow_call(switch, None)
         self._follow_call(abc.get_cache_token, "isinstance")
         self._walk()
 
@@ -251,6 +253,8 @@ class Reach:
 
     def _visit_fields(self, owner: Any, fields: dict[str, Any]) -> None:
         if sharding.is_state(type(owner)):
+            if fields.get(torch_compat.STREAM_OF_HOOK) is not None:
+                raise Unprovable("FSDP2's hook on a stream of your own")
             self.state.add_dict(fields, None, False)
             for name, value in sharding.used_fields(fields):
                 self._require_harmless(value if callable(value) else None, name)
@@ -342,6 +346,9 @@ class Reach:
         if is_trusted(code.co_filename):
             self._add([getattr(function, "__wrapped__", None)], code.co_name)
             return
+        for name, cell in cells.items() if sharding.is_sharding(code.co_filename) else ():
+            self.state.add_cell(cell)
+            self._add(gc.get_referents(cell), name)
         reads = self.reads.of(code)
         in_a_call = ("__code__", "__defaults__", "__kwdefaults__") if reads is not None else ()
         for name in (fields_in_c(types.FunctionType) & self._names).union(in_a_call):

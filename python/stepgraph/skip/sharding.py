@@ -6,10 +6,10 @@ events are idle between steps. What it calls of the user's is watched as usual.
 
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ SHARDING = tuple(TORCH + each for each in torch_compat.SHARDING_FILES)
 NOT_SHARDING = tuple(TORCH + each for each in torch_compat.SHARDING_FILES_WITH_EFFECTS)
 OWN = str(Path(__file__).parents[1])
 STANDARD = sysconfig.get_path("stdlib")
-GENERATED = {"__init__", "__eq__", "__hash__", "__repr__", "<lambda>"}
-"""What dataclasses and named tuples compile from text."""
+GENERATED = {"__init__", "__eq__", "__hash__", "__repr__"}
+"""What dataclasses compile from text."""
 
 
 @cache
@@ -42,8 +42,10 @@ def is_library(filename: str) -> bool:
     return filename.startswith(STANDARD) and "-packages" not in filename
 
 
-def is_generated(code: CodeType) -> bool:
-    return code.co_filename == "<string>" and code.co_name in GENERATED
+def is_generated(frame: FrameType) -> bool:
+    if frame.f_code.co_filename != "<string>":
+        return False
+    return frame.f_code.co_name in GENERATED or "_tuple_new" in frame.f_globals
 
 
 def serves_sharding(frame: FrameType | None) -> bool:
@@ -51,7 +53,7 @@ def serves_sharding(frame: FrameType | None) -> bool:
     while frame is not None and not is_sharding(frame.f_code.co_filename):
         code = frame.f_code
         if code.co_name == torch_compat.NEW_GROUP or not (
-            is_library(code.co_filename) or is_generated(code)
+            is_library(code.co_filename) or is_generated(frame)
         ):
             return False
         frame = frame.f_back
@@ -83,16 +85,21 @@ def dtensor_class() -> Any:
 class Gradients:
     """Those that a step leaves on DTensors, whose shards are results of its graph."""
 
-    def __init__(self, reached: Iterable[Tensor]) -> None:
+    def __init__(self, reached: list[Tensor]) -> None:
         kind = dtensor_class()
-        self.weights = [each for each in reached if type(each) is kind and each.requires_grad]
-        self._before = [each.grad for each in self.weights if each.is_leaf]
+        self._weights = [each for each in reached if type(each) is kind and each.is_leaf]
+        self._before = [each.grad for each in self._weights]
+        old = set(map(torch_compat.storage_address, shards_of(self._weights)))
+        self.are_reached = bool(old) and any(
+            type(each) is not kind and torch_compat.storage_address(each) in old for each in reached
+        )
+        """Whether the step also gets at one in another way, which may stop leading to `.grad`."""
 
     def changed(self) -> list[Tensor]:
-        """Call it once, after the step."""
-        leaves, before = (each for each in self.weights if each.is_leaf), self._before
-        self._before = []
-        return [each for each, old in zip(leaves, before, strict=True) if each.grad is not old]
+        """The weights. Call it once, after the step."""
+        before, self._before = self._before, []
+        pairs = zip(self._weights, before, strict=True)
+        return [each for each, old in pairs if each.grad is not old]
 
 
 def shards_of(weights: list[Tensor]) -> list[Tensor]:

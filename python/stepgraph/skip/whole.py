@@ -60,6 +60,10 @@ def prove_step(
     def prove() -> None:
         weights = sharded.changed()
         run.check(arguments, options)
+        if sharded.are_reached:
+            raise Unprovable(
+                "a DTensor's gradient in a variable", "Take it from `.grad` each time."
+            )
         template = run.template_of(result)
         tensors = template.release_tensors() + sharding.shards_of(weights)
         histories = histories_of(tensors, given)

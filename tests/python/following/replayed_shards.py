@@ -1,6 +1,7 @@
 """One rank of test_shards_are_replayed_and_notice_changes."""
 
 import copy
+import functools
 import sys
 
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import Partial, Replicate, parallel
 
 from following.harness import like_eager
 from following.learner import Learner
@@ -101,17 +102,63 @@ def the_step_accumulates_in_bfloat16_and_clips(compile):
     return learner.feed(compile(step), 12), whole(learner.model.parameters())
 
 
-@like_eager(ends="replayed")
-def layers_are_split(compile):
+def split():
     learner = Learner(device)
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
     parallel.parallelize_module(learner.model, mesh, plan)
     learner.optimizer = torch.optim.SGD(learner.model.parameters(), 0.05, momentum=0.5)
+    return learner
+
+
+@like_eager(ends="replayed")
+def layers_are_split(compile):
+    learner = split()
     results = learner.feed(compile(learner.step), 12)
     return results, whole(each.grad for each in learner.model.parameters())
 
 
+@like_eager(ends="replayed")
+def a_frozen_weights_gradient_is_cleared(compile):
+    learner = split()
+    run, frozen, left = compile(learner.step), learner.model[0].weight, []
+    frozen.requires_grad_(False)
+    for batch in learner.batches(12):
+        frozen.grad = torch.ones_like(frozen)
+        run(*batch)
+        left.append(frozen.grad is None)
+    return left
+
+
+@like_eager
+def old_gradients_are_kept_in_a_list(compile):
+    learner = split()
+    learner.error(*learner.batch()).backward()
+    first = learner.gradients()
+
+    def step(x, y):
+        learner.error(x, y).backward()
+        return first[0].to_local().sum()
+
+    results = learner.train(compile(step), learner.optimizer.zero_grad)[0]
+    return results, whole(learner.gradients())
+
+
+@like_eager(ends="replayed")
+def a_style_changes(compile):
+    learner = split()
+    style = parallel.PrepareModuleOutput(
+        output_layouts=Replicate(), desired_output_layouts=Replicate()
+    )
+    parallel.parallelize_module(learner.model[2], mesh, style)
+    change = functools.partial(setattr, style, "output_layouts", (Partial(),))
+    return learner.train(compile(learner.step), change)[0]
+
+
 the_step_accumulates_in_bfloat16_and_clips()
 layers_are_split()
+if device.type == "cpu":
+    a_frozen_weights_gradient_is_cleared()
+    old_gradients_are_kept_in_a_list()
+    a_style_changes()
 dist.destroy_process_group()
 print("passed")
