@@ -26,7 +26,7 @@ jobs=$((($(scripts/jobs.sh) + 3) / 4))
 pids=()
 scripts/shards.sh $((2 * jobs)) "$(IFS=:; echo "${cpp[*]}")" &
 pids+=($!)
-OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses "$jobs" -k cuda "${python[@]}" &
+OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $((2 * jobs)) -k cuda "${python[@]}" &
 pids+=($!)
 verify &
 pids+=($!)

@@ -265,39 +265,6 @@ void Follower::move_to(c10::Device gpu) {
   if (handle_) start_timing();
 }
 
-// A stream that has run the tape comes before the next one. Autograd orders streams with events of
-// its own, which were recorded before the tape's work was there.
-bool Follower::enter_stream() {
-  const c10::cuda::CUDAStream now = c10::cuda::getCurrentCUDAStream(device().index());
-  if (stream_ == now && !stream_captures_) return true;
-  stream_captures_ = is_capturing(now);
-  if (stream_ && stream_ != now && !can_order(now))
-    split("a change of stream", "Keep the step on one stream.");
-  if (stream_ && stream_ != now && !stream_captures_) {
-    const c10::cuda::CUDAGuard on_device(device());
-    if (stream_has_run_tape_ && !is_capturing(*stream_)) order_streams(*stream_, now);
-    note_order(now, nullptr, nullptr);
-  }
-  stream_ = now;
-  return !stream_captures_;
-}
-
-// A tape waits for all its streams. One of them may be waiting for a message that another rank
-// sends only once it has that tape's results.
-bool Follower::can_order(c10::cuda::CUDAStream stream) const {
-  return stream.device() == device() && !is_capturing(stream) && !has_messages_ &&
-         Communicator::oldest_own() == nullptr;
-}
-
-void Follower::note_order(c10::cuda::CUDAStream stream, cudaEvent_t event,
-                          std::shared_ptr<void> owner) {
-  const auto lock = lock_tapes();
-  ++course_.waits;
-  if (tape_.empty()) return;
-  if (stream_) streams_.add(*stream_);
-  event != nullptr ? streams_.add(event, stream, std::move(owner)) : streams_.add(stream);
-}
-
 void Follower::flush(Flush how) {
   const auto lock = lock_tapes();
   if (tape_.empty()) return;

@@ -165,19 +165,6 @@ void Follower::on_call(Request& request) {
   }
 }
 
-// A storage that the tape makes has no memory yet, and gets this when it does.
-bool Follower::take_stream_of_use(Request& request) {
-  if (request.facts.name != "aten::record_stream" ||
-      !tape_.makes(storage_in(request.arguments()[0].toTensor())))
-    return false;
-  const c10::cuda::CUDAStream stream(request.stack.back().toStream());
-  if (!can_order(stream)) return false;
-  note_order(stream, nullptr, nullptr);
-  note_break(request.facts.name);
-  torch::jit::drop(request.stack, request.arguments().size());
-  return true;
-}
-
 void Follower::defer(Request& request, const KnownCall& known, const Description& given) {
   const auto lock = lock_tapes();
   if (!known.facts->is_pointwise ? !tape_.admits(given.settings) : !tape_.admits_default_type())

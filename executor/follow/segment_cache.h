@@ -2,6 +2,7 @@
 // an optimised one. All graphs share one arena, which is as large as the largest needs.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -9,13 +10,15 @@
 #include <vector>
 
 #include "stepgraph/executor/follow/segment.h"
-#include "stepgraph/executor/follow/shared_arena.h"
 #include "stepgraph/executor/launch/launch_queue.h"
 
 namespace stepgraph {
 
 /// Leaves out all passes, and chooses one stream.
 void make_plain(CompileOptions& options);
+
+/// By Region.
+using ArenaBytes = std::array<int64_t, 2>;
 
 struct Segment : std::enable_shared_from_this<Segment> {
   /// What is known of an external buffer from the times that the segment came.
@@ -111,6 +114,7 @@ class SegmentCache {
   void drop_idle_inputs();
   bool stands_in_eagers_way() const;
   void give_up_arena();
+  void take_memory_back(const SegmentGraph& graph);
   std::vector<c10::Storage> launch(Segment& segment, const TraceArguments& arguments);
   void evict();
 
