@@ -65,7 +65,7 @@ void add_to_counts(at::TensorList steps, const std::optional<at::Tensor>& skip,
 at::Tensor take_counts(const GroupUpdate& group, Follower& follower, Follower::Update& noted) {
   if (counts_on_gpu(group)) return at::stack(group.steps).to(at::kLong);
   for (const at::Tensor& step : group.steps) follower.back_up(step);
-  std::vector<at::Scalar> counts(group.parameters.size(), 1);
+  std::vector<at::Scalar> counts(std::max(group.parameters.size(), group.steps.size()), 1);
   for (size_t i = 0; i < group.steps.size(); ++i)
     counts[i] = static_cast<int64_t>((*group.steps[i].mutable_data_ptr<float>())++);
   noted.steps = group.steps;

@@ -19,7 +19,8 @@ struct GroupUpdate {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> gradients;
   std::vector<std::vector<at::Tensor>> moments;  ///< a list for each that the settings keep
-  std::vector<at::Tensor> steps;                 ///< empty for an optimizer that keeps no count
+  /// Empty for an optimizer that keeps no count. Any past the parameters' are only advanced.
+  std::vector<at::Tensor> steps;
   UpdateOptions options;
 };
 

@@ -44,12 +44,11 @@ def update_group(
     if not own:
         return False
     weights, own_gradients, *own_moments = map(list, zip(*(shards[i] for i in own), strict=True))
-    own_steps = [steps[index] for index in own] if steps else []
+    idle = [index for index, row in enumerate(shards) if row[0].numel() == 0]
+    own_steps = [steps[index] for index in own + idle] if steps else []
     if not _native.update_group(
         name, settings, weights, own_gradients, own_moments, own_steps, *scaling
     ):
         return False
-    if idle := [step for step, row in zip(steps, shards, strict=False) if row[0].numel() == 0]:
-        torch_compat.add_each_(idle, 1)
     torch.autograd.graph.increment_version(parameters)
     return True
