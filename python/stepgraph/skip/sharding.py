@@ -64,7 +64,7 @@ def entries() -> list[Any]:
     """What leads to that code's autograd functions, and what flattens containers for it."""
     kinds = torch_compat.CONTAINER_KINDS.values()
     return [
-        torch.autograd.function.BackwardCFunction.apply,
+        torch.autograd.function.BackwardCFunction,
         *(function for each in kinds for function in (each.flatten_fn, each.unflatten_fn)),
     ]
 
