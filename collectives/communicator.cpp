@@ -20,8 +20,6 @@
 namespace stepgraph {
 namespace {
 
-constexpr std::chrono::days longest_timeout(365);  // keeps deadlines far from overflow
-
 struct Registry {
   std::mutex mutex;
   std::map<int64_t, std::weak_ptr<Communicator>> communicators;

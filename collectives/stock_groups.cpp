@@ -39,7 +39,6 @@ void StockGroups::enable() {
 }
 
 std::shared_ptr<Communicator> StockGroups::watch(int64_t group, c10::Device gpu) {
-  constexpr std::chrono::milliseconds longest = std::chrono::days(365);
   const std::scoped_lock lock(watched_mutex);
   if (const auto found = watched->find(group); found != watched->end()) {
     const std::shared_ptr<Communicator>& known = found->second.communicator;
@@ -50,7 +49,7 @@ std::shared_ptr<Communicator> StockGroups::watch(int64_t group, c10::Device gpu)
   const Engine* relative =
       watched->empty() ? nullptr : &watched->begin()->second.communicator->engine();
   std::shared_ptr<Communicator> made = Communicator::join(
-      membership_of(*nccl), {.device = gpu, .timeout = std::min(nccl->timeout(), longest)},
+      membership_of(*nccl), {.device = gpu, .timeout = std::min(nccl->timeout(), longest_timeout)},
       relative, make_stock_backend(*nccl));
   watched->emplace(group, Watched{nccl->backend(), made});
   return made;

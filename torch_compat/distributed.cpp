@@ -9,6 +9,7 @@
 
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/torch_compat/shared.h"
 
 namespace stepgraph {
 namespace {
@@ -127,13 +128,6 @@ StockWork::Place place_in(c10d::Backend& backend) {
           static_cast<int64_t>(backend.getSequenceNumberForGroup())};
 }
 
-// So that headers need not know the type.
-template <typename T>
-std::shared_ptr<T> shared(c10::intrusive_ptr<T> owner) {
-  T* const object = owner.get();
-  return {std::make_shared<c10::intrusive_ptr<T>>(std::move(owner)), object};
-}
-
 }  // namespace
 
 StockWork::StockWork(Group group, c10::intrusive_ptr<c10d::Work> work)
@@ -175,8 +169,8 @@ std::optional<StockNccl> StockNccl::of(int64_t group) {
     return std::nullopt;
   }
   StockNccl nccl;
-  nccl.backend_ = shared(found->getBackend(at::kCUDA));
-  nccl.store_ = shared(found->getStore());
+  nccl.backend_ = as_shared(found->getBackend(at::kCUDA));
+  nccl.store_ = as_shared(found->getStore());
   return nccl;
 }
 
@@ -229,14 +223,17 @@ StockWork StockCollective::issue() const {
   const at::Tensor* next_written = written.data();
   const at::Tensor* next_read = read.data();
   const int64_t* word = words.data();
-  const bool on_gpu = std::ranges::any_of(written.empty() ? read : written, &at::Tensor::is_cuda);
   for (const c10::Argument& formal : op.schema().arguments()) {
     stack.push_back(
         make_argument(formal.type(), stack.empty() ? next_written : next_read, word, group));
-    if (on_gpu && formal.name() == "async_op") stack.back() = false;
+    if (formal.name() == "async_op" && device().is_cuda()) stack.back() = false;
   }
   op.callBoxed(stack);
   return {group_numbered(group), stack.back().toCustomClass<c10d::Work>()};
+}
+
+c10::Device StockCollective::device() const {
+  return (read.empty() ? written : read).at(0).device();
 }
 
 std::string StockCollective::kind() const {

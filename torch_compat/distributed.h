@@ -86,6 +86,8 @@ struct StockCollective {
 
   /// On a GPU it goes to the current stream.
   StockWork issue() const;
+  /// It needs a tensor.
+  c10::Device device() const;
   /// `allreduce`
   std::string kind() const;
   /// `allreduce of 114 Float`

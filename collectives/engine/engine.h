@@ -21,6 +21,9 @@ namespace stepgraph {
 
 class Lanes;
 
+/// It keeps deadlines far from overflow.
+inline constexpr std::chrono::milliseconds longest_timeout = std::chrono::days(365);
+
 /// What stands behind a Communicator. engine.cpp has its life and its failures, and issuing.cpp the
 /// ways in which a collective reaches the device.
 class Engine final : private Surroundings {

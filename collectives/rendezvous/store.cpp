@@ -12,6 +12,7 @@
 #include "stepgraph/collectives/rendezvous/sockets.h"
 #include "stepgraph/collectives/watchdog/waiting.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/torch_compat/shared.h"
 
 namespace stepgraph {
 namespace {
@@ -84,9 +85,7 @@ Store Store::connect(const std::string& host, int port, std::chrono::millisecond
 }
 
 Store Store::clone(c10d::Store& store) {
-  const auto owner = std::make_shared<c10::intrusive_ptr<c10d::Store>>(
-      ask(stock_store_name, [&] { return store.clone(); }));
-  return {{owner, owner->get()}, stock_store_name, 0};
+  return {as_shared(ask(stock_store_name, [&] { return store.clone(); })), stock_store_name, 0};
 }
 
 void Store::set(const std::string& key, std::string_view value) const {

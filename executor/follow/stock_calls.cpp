@@ -12,10 +12,9 @@
 namespace stepgraph {
 
 bool Follower::can_put_off(const StockCollective& collective) {
-  const std::vector<at::Tensor>& some =
-      collective.read.empty() ? collective.written : collective.read;
-  if (some.empty()) return false;
-  if (some[0].is_cuda() && device().is_cpu() && !is_placed_) move_to(some[0].device());
+  if (collective.read.empty() && collective.written.empty()) return false;
+  if (collective.device().is_cuda() && device().is_cpu() && !is_placed_)
+    move_to(collective.device());
   const auto can_wait = [&](const at::Tensor& tensor) {
     return tensor.device() == device() && is_plain_tensor(tensor);
   };

@@ -28,7 +28,7 @@ void stock_collective_kernel(at::TensorList written, at::TensorList read, std::s
                              int64_t group, at::IntArrayRef words) {
   const StockCollective collective{written.vec(), read.vec(), std::string(name), group,
                                    words.vec()};
-  const bool on_gpu = (written.empty() ? read : written)[0].is_cuda();
+  const bool on_gpu = collective.device().is_cuda();
   if (!stock_is_dry) {
     return on_gpu ? StockGroups::find(group)->engine().run_operator({.stock = &collective})
                   : run_and_wait(collective);

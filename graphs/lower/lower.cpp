@@ -24,10 +24,11 @@ bool writes_all(const std::vector<loops::Loop>& made, const Node& node, const Pr
 
 // Arithmetic in one floating type with an `out` tensor, as the call that would return that tensor.
 // DistributedDataParallel fills its buckets so.
-std::optional<Node> without_out(Node node) {
+std::optional<Node> without_out(const Node& call) {
   static const std::set<std::string> arithmetic{"aten::add.out", "aten::sub.out", "aten::mul.out",
                                                 "aten::div.out"};
-  if (!arithmetic.contains(node.op)) return std::nullopt;
+  if (!arithmetic.contains(call.op)) return std::nullopt;
+  Node node = call;
   const View* out = node.arguments.back().get<View>();
   const View* first = node.arguments[0].get<View>();
   const View* second = node.arguments[1].get<View>();
@@ -62,7 +63,7 @@ const RegisterPass loops_pass("loops", lower_to_loops);
 std::vector<loops::Loop> lower::loops_for(const Node& node, Program& program, bool on_cpu) {
   const Rule* rule = rule_for(node);
   if (rule == nullptr) {
-    const std::optional<Node> plain = node.op.ends_with(".out") ? without_out(node) : std::nullopt;
+    const std::optional<Node> plain = without_out(node);
     return plain ? loops_for(*plain, program, on_cpu) : std::vector<loops::Loop>();
   }
   const size_t buffers = program.buffers.size();

@@ -10,6 +10,11 @@ from torch import Tensor
 from stepgraph import _native, torch_compat
 
 
+def dtensor_class() -> Any:
+    """None until it is imported. This stands here since a proof refuses `sys.modules` elsewhere."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
 def are_laid_out_alike(rows: Sequence[Sequence[Any]], kind: Any) -> bool:
     """Each row has a weight, and then its gradient and its moments."""
     return all(
@@ -33,7 +38,7 @@ def update_group(
     *scaling: Tensor | None,
 ) -> bool:
     """False if torch has to do it."""
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    kind = dtensor_class()
     if kind is None or not parameters or type(parameters[0]) is not kind:
         return _native.update_group(name, settings, parameters, gradients, moments, steps, *scaling)
     rows = list(zip(parameters, gradients, *moments, strict=True))

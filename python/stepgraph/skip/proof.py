@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepgraph import _native
-from stepgraph.follow import updates
-from stepgraph.skip import footprint, sharding
+from stepgraph.follow import shards, updates
+from stepgraph.skip import footprint
 from stepgraph.skip.footprint import Footprint, Unprovable, Watch
 from stepgraph.skip.reach import Reach
 from stepgraph.skip.values import Arguments, Template
@@ -108,7 +108,7 @@ class Run:
             self._obstacle = obstacle
         reached, hooks = (self._reach.tensors, self._reach.hooks) if self._reach else ([], set())
         self.reached = reached
-        kind = sharding.dtensor_class() if takes_shards else None
+        kind = shards.dtensor_class() if takes_shards else None
         self._recorder = _native.PartRecorder(
             prover.follower,
             given.tensors,

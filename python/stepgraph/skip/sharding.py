@@ -4,7 +4,6 @@ That code changes nothing but FSDP2's objects, which are guarded whole, and tens
 events are idle between steps. What it calls of the user's is watched as usual.
 """
 
-import sys
 import sysconfig
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from stepgraph import torch_compat
+from stepgraph.follow.shards import dtensor_class
 
 TORCH = f"{Path(torch.__file__).parent}/"
 SHARDING = tuple(TORCH + each for each in torch_compat.SHARDING_FILES)
@@ -76,10 +76,6 @@ def is_state(kind: type) -> bool:
 def used_fields(fields: dict[str, Any]) -> list[tuple[str, Any]]:
     """A hook's handle leads to the count of all handles, which a skipped step may leave behind."""
     return [item for item in fields.items() if "hook_handle" not in item[0]]
-
-
-def dtensor_class() -> Any:
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 class Gradients:
