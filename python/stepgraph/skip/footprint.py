@@ -2,6 +2,7 @@
 
 import builtins
 import copyreg
+import gc
 import inspect
 import sys
 import threading
@@ -126,13 +127,16 @@ def is_busy() -> bool:
 
 
 class Watch:
-    """It ends at the first harmful call."""
+    """It ends at the first harmful call.
+
+    The garbage collector waits for it, since the finalizers that it runs are not the step's code.
+    """
 
     def __init__(self) -> None:
         self.footprint = Footprint()
         self._thread = threading.get_ident()
         self._originals = {name: getattr(builtins, name) for name in BY_NAME}
-        self._in_callback = self._asks_driver = False
+        self._in_callback = self._asks_driver = self._holds_collector = False
 
     def run(self, function: Callable[..., Any], arguments: Any, options: Any) -> Any:
         if not _one_at_a_time.acquire(blocking=False):
@@ -143,6 +147,8 @@ class Watch:
         self.footprint.note_call(function, None)
         try:
             if not self.footprint.harm:
+                self._holds_collector = gc.isenabled()
+                gc.disable()
                 vars(builtins).update(
                     {name: self._noting(each) for name, each in self._originals.items()}
                 )
@@ -161,6 +167,9 @@ class Watch:
     def _stop(self) -> None:
         monitoring.set_events(tool(), 0)
         vars(builtins).update(self._originals)
+        if self._holds_collector:
+            self._holds_collector = False
+            gc.enable()
 
     def _noting(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(holder: Any, name: str, /, *more: Any) -> Any:

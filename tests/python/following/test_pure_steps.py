@@ -1,9 +1,11 @@
 """Host code that changes nothing, and reads nothing that changes, is skipped."""
 
 import copy
+import gc
 import weakref
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -165,3 +167,52 @@ def test_a_weak_reference_calls_back(compile, device):
         return learner.step(x, y), reference() is None
 
     return learner.train(compile(step)), len(ended)
+
+
+@pytest.fixture
+def endless_garbage():
+    """The collector runs all the time, and each time finds something with a finalizer."""
+    thresholds, goes_on = gc.get_threshold(), True
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            if goes_on:
+                Garbage()
+
+    Garbage()
+    gc.collect()
+    gc.set_threshold(1)
+    yield
+    goes_on = False
+    gc.set_threshold(*thresholds)
+    gc.collect()
+
+
+@replayed
+def test_the_collector_ends_what_is_not_the_steps(compile, device, endless_garbage):
+    learner = Learner(device)
+    return learner.train(compile(learner.step)), gc.isenabled()
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+@like_eager
+def test_a_step_sees_and_switches_the_collector(compile, device, is_on):
+    learner = Learner(device)
+    switch, switch_back = (gc.disable, gc.enable) if is_on else (gc.enable, gc.disable)
+
+    def step(x, y):
+        loss, seen = learner.step(x, y), gc.isenabled()
+        switch()
+        return loss, seen
+
+    run, results = compile(step), []
+    try:
+        for _ in range(10):
+            switch_back()
+            results.append((run(*learner.batch()), gc.isenabled()))
+    finally:
+        gc.enable()
+    return results
