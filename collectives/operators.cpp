@@ -137,8 +137,8 @@ void call_operator(const Operation& operation, int64_t communicator) {
     one_reduction = one_reduction && reduction == operation.transfers[0].reduction;
   }
   const int64_t timeout_ms = operation.timeout ? operation.timeout->count() : 0;
-  std::string_view name = operation.name();
-  if (name == name_of(OperationKind::all_reduce)) {
+  std::string_view name = operation.sharded ? "reduce_shards" : operation.name();
+  if (operation.sharded || name == name_of(OperationKind::all_reduce)) {
     if (one_reduction) {
       const auto weight =
           operation.weight.defined() ? std::optional(operation.weight) : std::nullopt;

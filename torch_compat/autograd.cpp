@@ -9,6 +9,7 @@
 #include <execinfo.h>
 #include <fmt/format.h>
 #include <link.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 
@@ -113,6 +114,24 @@ void give_spent_history(const at::Tensor& tensor, const std::string& name) {
 
 void give_history_of(const at::Tensor& other, const at::Tensor& tensor) {
   torch::autograd::impl::set_gradient_edge(tensor, torch::autograd::impl::gradient_edge(other));
+}
+
+void take_history_from(const at::Tensor& tensor) {
+  torch::autograd::impl::set_gradient_edge(tensor, {});
+}
+
+const void* last_node_of(const at::Tensor& tensor) {
+  return tensor.grad_fn().get();
+}
+
+bool is_in_this_backward(const void* node) {
+  const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
+  return nodes != nullptr &&
+         nodes->contains(static_cast<torch::autograd::Node*>(const_cast<void*>(node)));
+}
+
+void at_end_of_backward(std::function<void()> callback) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
 }
 
 // Libtorch's optimizers have no hook, and SGD's calls look like anyone's. Only the stack tells.

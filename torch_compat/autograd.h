@@ -36,6 +36,16 @@ void give_spent_history(const at::Tensor& tensor, const std::string& name);
 /// Makes a tensor with no history pass its gradient to where the other's goes now.
 void give_history_of(const at::Tensor& other, const at::Tensor& tensor);
 
+/// Makes it a leaf again, which requires a gradient if it did before it was given a history.
+void take_history_from(const at::Tensor& tensor);
+
+/// What stands for the last node of its history, for as long as that lives.
+const void* last_node_of(const at::Tensor& tensor);
+/// Whether that node is in the graph of the backward that this thread is running.
+bool is_in_this_backward(const void* node);
+/// Runs `callback` at the end of that backward, unless it fails.
+void at_end_of_backward(std::function<void()> callback);
+
 /// `SGD`, `Adam` or `AdamW` while this thread is in libtorch's own `step()` of one, or else empty.
 std::string_view stock_step_under_way();
 

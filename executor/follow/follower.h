@@ -156,6 +156,7 @@ class Follower {
   void take_stock_collective(Request& request);
   bool can_put_off(const StockCollective& collective);
   bool take_stream_of_use(Request& request);
+  bool take_storage_call(Request& request);
   bool take_uploads(Request& request);
   void run_on_host(Request& request);
   void defer(Request& request, const KnownCall& known, const Description& given);

@@ -100,7 +100,7 @@ void Follower::on_call(Request& request) {
     case Kind::view:
       return request.run();
     case Kind::resize:
-      if (take_stream_of_use(request)) return;
+      if (take_stream_of_use(request) || take_storage_call(request)) return;
       if (is_on_tape(request)) split(facts.name, "Make the tensor in its final size.");
       return request.run();
     case Kind::host: {

@@ -12,6 +12,7 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/optim/operators.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/executor/outside/anchor.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/record/call.h"
@@ -148,7 +149,7 @@ void AdoptedOptimizer::gather_state() {
   for (const Parameter& parameter : parameters_) {
     if (parameter.moments.empty() || parameter.count == 0) continue;
     std::vector<at::Tensor> whole = parameter.handles;
-    for (at::Tensor& moment : whole) moment = shards_.whole_moment(moment, parameter.tensor);
+    for (at::Tensor& moment : whole) moment = shards_.whole(moment, parameter.tensor);
     stock_->set_state(parameter.tensor, parameter.count, placed(parameter.group, whole));
   }
 }
@@ -157,7 +158,7 @@ AdoptedOptimizer::Saved AdoptedOptimizer::saved(size_t index) const {
   const c10::NoGradGuard no_grad;
   Saved saved{counts_[static_cast<int64_t>(index)], parameters_[index].moments};
   for (at::Tensor& moment : saved.moments)
-    moment = shards_.whole_moment(moment, parameters_[index].tensor);
+    moment = shards_.whole(moment, parameters_[index].tensor);
   return saved;
 }
 
@@ -165,7 +166,7 @@ void AdoptedOptimizer::restore(size_t index, const Saved& saved) {
   const c10::NoGradGuard no_grad;
   Parameter& parameter = parameters_[index];
   for (size_t m = 0; m < parameter.moments.size(); ++m) {
-    parameter.moments[m].copy_(shards_.own_moment(saved.moments[m], parameter.tensor));
+    parameter.moments[m].copy_(shards_.own(saved.moments[m], parameter.tensor));
   }
   set_count(parameter, saved.count.item<int64_t>());
   counts_stale_ = true;
@@ -191,6 +192,11 @@ void AdoptedOptimizer::allocate() {
     const at::Tensor& tensor = parameter.tensor;
     if (!parameter.moments.empty() || !(tensor.requires_grad() || tensor.grad().defined()))
       continue;
+    if (sharded_over() && find_sharded(tensor)) {
+      throw InputError(
+          "The optimizer's parameters are sharded, and so its moments are already. Remove its "
+          "Sharding.");
+    }
     const std::optional<StockOptimizer::State> state = stock_->state(tensor);
     for (const size_t m : rules_[parameter.group].places) {
       const at::Tensor* stored = state ? state->moments[m] : nullptr;
@@ -246,7 +252,7 @@ bool AdoptedOptimizer::pull_state(size_t index) {
     } else if (stored->sizes() == moment.sizes()) {
       moment.copy_(*stored);
     } else if (stored->sizes() == parameter.tensor.sizes()) {
-      moment.copy_(shards_.own_moment(*stored, parameter.tensor));
+      moment.copy_(shards_.own(*stored, parameter.tensor));
     } else {
       throw InputError(fmt::format(
           "The optimizer's state has a moment of shape {} for a parameter of shape {}. Load the "
@@ -315,7 +321,7 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
     batch.add(&Batch::Operands::parameters, shards_.pieces(tensor));
     batch.add(&Batch::Operands::gradients, shards_.pieces(gradient_laid_out_like(tensor)));
     for (const at::Tensor& moment : moments) {
-      batch.add(&Batch::Operands::moments, shards_.pieces_of_moment(moment, tensor));
+      batch.add(&Batch::Operands::moments, shards_.pieces_of_own(moment, tensor));
     }
     updated.push_back(i);
     weights.push_back(tensor);
@@ -338,7 +344,7 @@ std::vector<int> AdoptedOptimizer::issue_update(const UpdateGuard& guard,
     }
   }
   stock_->counts_changed(counts_, skip.has_value());
-  shards_.gather(weights);
+  shards_.gather(weights).wait();
   return updated;
 }
 

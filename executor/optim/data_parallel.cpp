@@ -11,6 +11,7 @@
 #include "stepgraph/collectives/step.h"
 #include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/optim/operators.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/record/call.h"
 #include "stepgraph/graphs/tensors/bridge.h"
@@ -65,6 +66,16 @@ at::Tensor without_repeats(at::Tensor tensor) {
 
 }  // namespace
 
+std::vector<at::Tensor> buffers_to_replicate(const std::vector<at::Tensor>& buffers,
+                                             c10::Device device) {
+  std::vector<at::Tensor> chosen;
+  for (const at::Tensor& buffer : distinct(buffers)) {
+    if (buffer.defined() && buffer.device() == device && buffer.layout() == at::kStrided)
+      chosen.push_back(without_repeats(buffer));
+  }
+  return chosen;
+}
+
 BucketLimit::BucketLimit(int64_t bytes) : outer_(std::exchange(bucket_limit, bytes)) {}
 
 BucketLimit::~BucketLimit() {
@@ -73,28 +84,31 @@ BucketLimit::~BucketLimit() {
 
 void sum_gradients(at::TensorList parameters, Communicator& communicator,
                    const AverageOptions& options, at::TensorList more) {
-  reduce_gradients(parameters, communicator, Reduction::sum, options, more);
+  reduce_gradients(without_sharded(parameters), communicator, Reduction::sum, options, more);
 }
 
 void average_gradients(at::TensorList parameters, Communicator& communicator,
                        const AverageOptions& options) {
   const c10::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = gradients_of(parameters);
+  const std::vector<at::Tensor> replicas = without_sharded(parameters);
+  if (replicas.size() < parameters.size() && (options.weight.defined() || options.bf16)) {
+    throw InputError(
+        "Backward has already reduced the gradients of sharded parameters, so `weight` and `bf16` "
+        "come too late. Give ShardedParameters `bf16`, or a sum, with each loss scaled by its "
+        "share.");
+  }
+  const std::vector<at::Tensor> gradients = gradients_of(replicas);
   if (gradients.empty() || !communicator.has_peers()) return;
   if (DryRun* dry_run = DryRun::current()) {
     std::vector<at::Tensor>& replicated = dry_run->use(communicator.id()).replicated;
-    replicated.insert(replicated.end(), parameters.begin(), parameters.end());
+    replicated.insert(replicated.end(), replicas.begin(), replicas.end());
     const Interception::Pause unseen;
-    for (const at::Tensor& buffer : distinct(options.buffers)) {
-      if (buffer.defined() && buffer.device() == communicator.device() &&
-          buffer.layout() == at::kStrided) {
-        replicated.push_back(without_repeats(buffer));
-      }
-    }
+    std::ranges::move(buffers_to_replicate(options.buffers, communicator.device()),
+                      std::back_inserter(replicated));
   }
   // float16 cannot hold the sum until a later call divides it.
   if (std::ranges::count(gradients, at::kHalf, &at::Tensor::scalar_type) > 0) {
-    reduce_gradients(parameters, communicator, Reduction::average, options);
+    reduce_gradients(replicas, communicator, Reduction::average, options);
     return;
   }
   sum_gradients(parameters, communicator, options);

@@ -26,7 +26,7 @@ struct AverageOptions {
 
 /// Replaces each gradient with its mean over the ranks, eagerly or in a step, without a wait for
 /// the GPU. A compiled step reduces in buckets, beside the rest of backward. Compiling it with an
-/// example gives all ranks the first one's `parameters`.
+/// example gives all ranks the first one's `parameters`. It leaves out ShardedParameters.
 void average_gradients(at::TensorList parameters, Communicator& communicator,
                        const AverageOptions& options = {});
 
@@ -38,6 +38,10 @@ void average_gradients(const torch::nn::Module& model, Communicator& communicato
 /// abort calls off these parameters' updates.
 void sum_gradients(at::TensorList parameters, Communicator& communicator,
                    const AverageOptions& options = {}, at::TensorList more = {});
+
+/// Those of a model's buffers that a broadcast on `device` can write.
+std::vector<at::Tensor> buffers_to_replicate(const std::vector<at::Tensor>& buffers,
+                                             c10::Device device);
 
 /// While it lives, those make buckets of at most so many bytes on this thread.
 class BucketLimit {

@@ -8,6 +8,7 @@
 
 #include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/optim/operators.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/scope.h"
 
@@ -71,7 +72,8 @@ at::Tensor GradientGuard::update(const std::function<void(const at::Tensor&)>& s
   at::Tensor skip;
   {
     const Scope scope("guard");
-    norm = std::get<0>(operators::clip_factor(gradients, scale_)).to(at::kDouble) / scale_;
+    const std::vector<at::Tensor> terms = terms_of_norm(optimizer_->parameters());
+    norm = std::get<0>(operators::clip_factor(terms, scale_)).to(at::kDouble) / scale_;
     skip = norm.le(options_.skip_above.value_or(largest)).logical_not();
     at::Tensor factor = scale_.reciprocal();
     if (options_.clip) factor = factor * ((norm + 1e-6).reciprocal() * *options_.clip).clamp_max(1);

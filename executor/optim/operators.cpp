@@ -315,6 +315,11 @@ std::tuple<at::Tensor, at::Tensor> clip_factor(at::TensorList gradients, const a
   return op.call(gradients, limit);
 }
 
+at::Tensor sum_squares(at::TensorList tensors) {
+  static const auto op = find<decltype(sum_squares)>("stepgraph::sum_squares");
+  return op.call(tensors);
+}
+
 void scale(at::TensorList tensors, const at::Tensor& factor) {
   static const auto op = find<decltype(scale)>("stepgraph::scale_");
   op.call(tensors, factor);

@@ -30,6 +30,9 @@ void update(at::TensorList parameters, at::TensorList gradients, at::TensorList 
 /// The norm of all `gradients` together, and the float64 factor that brings it within `limit`.
 std::tuple<at::Tensor, at::Tensor> clip_factor(at::TensorList gradients, const at::Tensor& limit);
 
+/// In float64.
+at::Tensor sum_squares(at::TensorList tensors);
+
 void scale(at::TensorList tensors, const at::Tensor& factor);
 
 }  // namespace stepgraph::operators

@@ -17,17 +17,15 @@ at::Tensor Shards::zero_moment(const at::Tensor& parameter) const {
   return at::zeros({shard.count + shard.tail_count}, parameter.options());
 }
 
-at::Tensor Shards::own_moment(const at::Tensor& whole, const at::Tensor& parameter) const {
-  return split(parameter) ? at::cat(pieces(at::empty_like(parameter).copy_(whole))) : whole;
+at::Tensor Shards::own(const at::Tensor& whole, const at::Tensor& like) const {
+  return split(like) ? at::cat(pieces(laid_out_like(like, whole.options()).copy_(whole))) : whole;
 }
 
-at::Tensor Shards::whole_moment(const at::Tensor& own, const at::Tensor& parameter) const {
-  if (!split(parameter)) return own;
-  at::Tensor whole = at::empty_like(parameter);
-  const Pieces to = pieces(whole);
-  const Pieces from = pieces_of_moment(own, parameter);
-  for (size_t i = 0; i < to.size(); ++i) to[i].copy_(from[i]);
-  gather({whole});
+at::Tensor Shards::whole(const at::Tensor& own, const at::Tensor& like) const {
+  if (!split(like)) return own;
+  at::Tensor whole = laid_out_like(like, own.options());
+  place(own, whole);
+  gather({whole}).wait();
   return whole;
 }
 
@@ -40,21 +38,32 @@ Shards::Pieces Shards::pieces(const at::Tensor& dense) const {
           flat.narrow(0, shard.tail_first, shard.tail_count)};
 }
 
-Shards::Pieces Shards::pieces_of_moment(const at::Tensor& moment,
-                                        const at::Tensor& parameter) const {
-  const Shard shard = shard_of(parameter);
-  if (shard.count == 0) return pieces(moment);
-  return {moment.narrow(0, 0, shard.count), moment.narrow(0, shard.count, shard.tail_count)};
+Shards::Pieces Shards::pieces_of_own(const at::Tensor& own, const at::Tensor& like) const {
+  const Shard shard = shard_of(like);
+  if (shard.count == 0) return pieces(own);
+  return {own.narrow(0, 0, shard.count), own.narrow(0, shard.count, shard.tail_count)};
 }
 
-void Shards::gather(const std::vector<at::Tensor>& dense) const {
+void Shards::place(const at::Tensor& own, const at::Tensor& dense) const {
+  const Pieces to = pieces(dense);
+  const Pieces from = pieces_of_own(own, dense);
+  for (size_t i = 0; i < to.size(); ++i) {
+    if (to[i].numel() > 0) to[i].copy_(from[i]);
+  }
+}
+
+Work Shards::gather(const std::vector<at::Tensor>& dense) const {
   Coalesced group;
   for (const at::Tensor& tensor : dense) {
     if (!split(tensor)) continue;
     group.all_gather(flat_view(tensor.detach()).narrow(0, 0, shard_of(tensor).tail_first),
                      pieces(tensor)[0]);
   }
-  if (!group.operation().transfers.empty()) communicator_->run(group).wait();
+  return group.operation().transfers.empty() ? Work() : communicator_->run(group);
+}
+
+at::Tensor laid_out_like(const at::Tensor& like, const at::TensorOptions& options) {
+  return at::empty_strided(like.sizes(), like.strides(), options);
 }
 
 }  // namespace stepgraph

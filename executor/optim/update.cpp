@@ -10,6 +10,7 @@
 
 #include "stepgraph/collectives/step.h"
 #include "stepgraph/executor/optim/operators.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/executor/optim/update_log.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/cuda.h"
@@ -23,9 +24,10 @@ namespace {
 thread_local UpdateLog* current_log = nullptr;
 
 // Torch's formula. It sums in float64, since a long float32 sum is itself too far off to judge by.
-at::Tensor clip_with_aten(const std::vector<at::Tensor>& gradients, const at::Tensor& limit) {
-  const std::vector<at::Tensor> norms = mapped(gradients, [](const at::Tensor& gradient) {
-    return at::linalg_vector_norm(gradient, 2, {}, false, at::kDouble);
+at::Tensor clip_with_aten(const std::vector<at::Tensor>& gradients,
+                          const std::vector<at::Tensor>& terms, const at::Tensor& limit) {
+  const std::vector<at::Tensor> norms = mapped(terms, [](const at::Tensor& term) {
+    return at::linalg_vector_norm(term, 2, {}, false, at::kDouble);
   });
   const at::Tensor norm = at::stack(norms).norm();
   const at::Tensor factor = (limit.reshape({}) / (norm + 1e-6)).clamp_max(1);
@@ -111,8 +113,10 @@ at::Tensor clip_grad_norm(at::TensorList parameters, const at::Tensor& max_norm)
     }
   }
   if (gradients.empty()) return at::zeros({}, max_norm.options().dtype(at::kFloat));
-  if (current_log != nullptr && current_log->by_stock()) return clip_with_aten(gradients, max_norm);
-  const auto [norm, factor] = operators::clip_factor(gradients, max_norm.to(at::kDouble));
+  const std::vector<at::Tensor> terms = terms_of_norm(parameters);
+  if (current_log != nullptr && current_log->by_stock())
+    return clip_with_aten(gradients, terms, max_norm);
+  const auto [norm, factor] = operators::clip_factor(terms, max_norm.to(at::kDouble));
   operators::scale(gradients, factor);
   return norm;
 }

@@ -5,6 +5,7 @@
 #include "stepgraph/graphs/fusion/rewriter.h"
 #include "stepgraph/graphs/loops/kernel.h"
 #include "stepgraph/graphs/passes/pass.h"
+#include "stepgraph/graphs/program/collectives.h"
 
 namespace stepgraph {
 namespace {
@@ -33,7 +34,8 @@ class Batcher {
   Program run() && {
     for (int entry = 0; entry < rewriter_.size(); ++entry) {
       const std::optional<Loop>& loop = rewriter_[entry].loop;
-      if (rewriter_[entry].node.fence) open_.clear();
+      // What fills the next gather's tensors would start their lives early.
+      if (rewriter_[entry].node.fence || is_gather(rewriter_[entry].node)) open_.clear();
       if (loop && loop->tile.rows == 0 && !loop->reduces_rows() && !loop->has(Op::column_sum))
         add(entry);
     }

@@ -71,6 +71,13 @@ std::optional<std::pair<int, size_t>> update_of(const Rewriter& rewriter, int ca
   return std::pair(writers[0], static_cast<size_t>(found - parameters.begin()));
 }
 
+// A rank copies its shard out of such a gradient so that the rest can go.
+bool is_reduced_to_shards(const Rewriter& rewriter, int buffer) {
+  return std::ranges::any_of(rewriter.users(buffer), [&](int user) {
+    return rewriter[user].node.op == own_calls::AllReduce::sharded_op;
+  });
+}
+
 // Hands 16-bit gradients to the clipping and the update as they are, and those in a bucket where
 // they lie.
 Program fold_gradient_casts(Program program) {
@@ -83,6 +90,7 @@ Program fold_gradient_casts(Program program) {
         (copy->to.dtype != copy->from.dtype &&
          (!loops::is_half(copy->from.dtype) || copy->to.dtype != DType::f32)) ||
         copy->from.buffer == copy->to.buffer || !rewriter.is_private(copy->to.buffer) ||
+        is_reduced_to_shards(rewriter, copy->from.buffer) ||
         !rewriter.conflicts({copy->from}, entry, rewriter.size()).empty()) {
       continue;
     }

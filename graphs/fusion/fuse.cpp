@@ -4,6 +4,7 @@
 
 #include "stepgraph/graphs/fusion/rewriter.h"
 #include "stepgraph/graphs/passes/pass.h"
+#include "stepgraph/graphs/program/collectives.h"
 
 namespace stepgraph {
 namespace {
@@ -63,13 +64,16 @@ bool merge_into(Rewriter& rewriter, std::vector<int>& order, int entry, bool kee
   itself.add(rewriter[entry]);
   TouchSet of_ancestors;
   std::set<int> ancestors;
+  // A shard fills a tensor for each of its gathers, and those must not all be alive at once.
+  bool may_share = true;
   for (Position place = own; place != order.begin() && own - place < window;) {
     const Entry& earlier = rewriter[*--place];
     if (earlier.node.fence) break;
+    may_share = may_share && !is_gather(earlier.node);
     const bool indirect = of_ancestors.conflicts_with(earlier);
     const bool direct = itself.conflicts_with(earlier);
     if (!indirect && earlier.loop &&
-        (direct || (ancestors.empty() && gain_by_sharing(*earlier.loop, *rewriter[entry].loop))) &&
+        (direct || (may_share && gain_by_sharing(*earlier.loop, *rewriter[entry].loop))) &&
         (!keep_scopes || same_scope(earlier.node, rewriter[entry].node)) &&
         try_merge(rewriter, place, own, ancestors)) {
       order.erase(place);
@@ -78,6 +82,7 @@ bool merge_into(Rewriter& rewriter, std::vector<int>& order, int entry, bool kee
     if (!indirect && !direct) continue;
     of_ancestors.add(earlier);
     ancestors.insert(*place);
+    may_share = false;
   }
   return false;
 }

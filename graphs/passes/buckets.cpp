@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
 
 #include <fmt/format.h>
 
@@ -42,7 +43,7 @@ class Bucketer {
         if (const View* weight = node.arguments[AllReduce::weight].get<View>()) {
           last_collective_ = std::max(last_collective_, last_use_[weight->buffer]);
         }
-        for (Bucket& bucket : split(node)) {
+        for (Bucket& bucket : split(node, bytes_scattered_after(index))) {
           last_collective_ = std::max(last_collective_, bucket.ready);
           slots[last_collective_ + 1].push_back(reduction(node, std::move(bucket)));
         }
@@ -70,10 +71,20 @@ class Bucketer {
            view.bytes() == program_.buffers[view.buffer].bytes;
   }
 
-  std::vector<Bucket> split(const Node& node) {
+  // Sharded parameters have a reduction for each block, and only the last is not hidden.
+  int64_t bytes_scattered_after(int index) const {
+    int64_t bytes = 0;
+    for (const Node& node : std::span(program_.nodes).subspan(index + 1)) {
+      if (node.op == own_calls::Gate::op) break;
+      if (node.op == AllReduce::sharded_op)
+        for_each_view(node.arguments, [&](const View& view) { bytes += view.bytes(); });
+    }
+    return bytes;
+  }
+
+  std::vector<Bucket> split(const Node& node, int64_t left) {
     Argument::List tensors = own_calls::list_at(node, AllReduce::tensors);
     std::ranges::stable_sort(tensors, {}, [&](const Argument& tensor) { return written(tensor); });
-    int64_t left = 0;
     for (const Argument& tensor : tensors) left += tensor.get<View>()->bytes();
     std::vector<Bucket> buckets;
     std::map<std::pair<DType, bool>, size_t> open;

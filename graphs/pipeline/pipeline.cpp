@@ -60,6 +60,7 @@ constexpr std::array fusing_passes{
     "early-updates",
     "fold-updates",
     "group-products",
+    "prefetch",
 };
 // clang-format on
 

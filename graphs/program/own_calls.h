@@ -78,6 +78,9 @@ inline constexpr std::string_view as_is_op = "stepgraph::as_is";
 inline constexpr std::string_view advance_op = "stepgraph::advance_";
 inline constexpr std::string_view count_step_op = "stepgraph::count_step_";
 inline constexpr std::string_view all_gather_op = "stepgraph::all_gather_";
+/// (tensor): the end and the start of a storage's memory. Neither becomes a node.
+inline constexpr std::string_view free_storage_op = "stepgraph::free_storage";
+inline constexpr std::string_view allocate_storage_op = "stepgraph::allocate_storage";
 /// The scope of an update's calls, and of the all-gather that ends a sharded one.
 inline constexpr std::string_view optimizer_scope = "optimizer";
 

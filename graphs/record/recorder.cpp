@@ -190,6 +190,9 @@ class Recorder {
       return;
     }
 
+    if (node.op == own_calls::allocate_storage_op)
+      add_buffer(call.arguments()[0].toTensor().storage(), Buffer::Role::temporary);
+
     // The arguments are looked at after the call, which may have resized those that it writes.
     bool acts = false;
     for (const at::Tensor& tensor : tensors_in(call.arguments())) {
@@ -233,7 +236,7 @@ class Recorder {
     const auto id = static_cast<int>(recording_.program.buffers.size());
     recording_.program.buffers.push_back({role, static_cast<int64_t>(storage.nbytes())});
     recording_.storages.push_back(role == Buffer::Role::temporary ? c10::Storage() : storage);
-    buffers_.add(storage, id);
+    buffers_.set(storage, id);
     return id;
   }
 

@@ -7,6 +7,7 @@
 #include "stepgraph/executor/executor.h"
 #include "stepgraph/executor/optim/data_parallel.h"
 #include "stepgraph/executor/optim/gradient_guard.h"
+#include "stepgraph/executor/optim/sharded_parameters.h"
 #include "stepgraph/executor/optim/update.h"
 #include "stepgraph/executor/profile.h"
 #include "stepgraph/graphs/record/as_is.h"

@@ -36,8 +36,8 @@ std::vector<Comparison> passed(const VerifyReport& report) {
 
 py::dict state_dict(const Executor& self) {
   py::dict state;
-  for (const auto& [name, tensor] : self.job().model().state_dict())
-    state[name.c_str()] = tensor.detach();
+  const auto whole = [&] { return self.job().whole_state_dict(); };
+  for (const auto& [name, tensor] : released(whole)) state[name.c_str()] = tensor;
   return state;
 }
 

@@ -168,7 +168,10 @@ class StepFile(Executor):
         return self._handle.evaluate()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The model's own parameters and buffers, under PyTorch's names."""
+        """The model's own parameters and buffers, under PyTorch's names.
+
+        Under `shard: parameters` all ranks call it together, and get whole copies on the CPU.
+        """
         return self._handle.state_dict()
 
     def save(self, folder: str | PathLike[str]) -> None:

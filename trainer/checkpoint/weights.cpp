@@ -5,6 +5,7 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "stepgraph/executor/optim/sharded_parameters.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/formats/tensor_file.h"
@@ -105,7 +106,8 @@ FittedWeights read_weights(const std::filesystem::path& file, const ModelSummary
 void load_weights(const Model& model, const TensorsByName& weights) {
   const c10::NoGradGuard no_grad;
   for (const auto& [name, tensor] : model.state_dict()) {
-    if (const auto found = weights.find(name); found != weights.end()) tensor.copy_(found->second);
+    if (const auto found = weights.find(name); found != weights.end())
+      tensor.copy_(shard_of(found->second, tensor));
   }
 }
 

@@ -22,6 +22,13 @@ void take_from_first_rank(const std::vector<at::Tensor>& tensors, Communicator& 
 
 }  // namespace
 
+// Ranks that gather compile together, also where a short batch is short for only some of them.
+Inputs Job::evaluation_inputs(const Batch& batch) const {
+  Inputs inputs(batch.tensors);
+  if (shards(CollectivesSpec::Shard::parameters)) inputs.push_back(batch.total_rows);
+  return inputs;
+}
+
 void Job::compile_evaluation() {
   // The batch's mean loss and its count of right predictions.
   const auto step = [this](const Inputs& inputs) {
@@ -39,8 +46,8 @@ void Job::compile_evaluation() {
   options.streams.orderings.clear();
   validation_feed_ = make_feed(Split::validation);
   const std::vector<Batch> batches = validation_feed_->examples();
-  Executor executor(step, batches[0].tensors, options);
-  for (const Batch& batch : batches) executor.prepare(batch.tensors);
+  Executor executor(step, evaluation_inputs(batches[0]), options);
+  for (const Batch& batch : batches) executor.prepare(evaluation_inputs(batch));
   evaluator_ = std::move(executor);
 }
 
@@ -55,7 +62,7 @@ std::optional<Evaluation> Job::evaluate() {
   const at::Tensor sums = at::zeros({2}, at::dtype(at::kDouble).device(device_));
   for (int64_t i = 0; i < validation_feed_->batches_per_pass(); ++i) {
     const Batch batch = validation_feed_->next();
-    const at::Tensor result = evaluator_->replay(batch.tensors).output();
+    const at::Tensor result = evaluator_->replay(evaluation_inputs(batch)).output();
     if (batch.rows == 0) continue;
     sums[0].add_(result[0], batch.rows);
     sums[1].add_(result[1]);

@@ -12,6 +12,7 @@
 #include "stepgraph/collectives/launch.h"
 #include "stepgraph/executor/common/failures.h"
 #include "stepgraph/executor/optim/adopted.h"
+#include "stepgraph/executor/optim/sharded_parameters.h"
 #include "stepgraph/executor/optim/update.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/cuda.h"
@@ -129,8 +130,13 @@ Job::Job(StepFile file, const JobOptions& options)
   file_ = fitted_to(std::move(file_), *dataset_, ranks());
 
   at::manual_seed(file_.seed);
-  model_ =
-      std::make_unique<Model>(file_, dataset_->layout(), model_options(device_, communicator_));
+  ModelOptions making = model_options(device_, communicator_);
+  if (shards(CollectivesSpec::Shard::parameters)) {
+    // Each loss is weighted by its share of the rows.
+    making.shards = std::make_shared<ShardedParameters>(
+        communicator_, ShardOptions{Reduction::sum, file_.collectives.reduce_in_bf16});
+  }
+  model_ = std::make_unique<Model>(file_, dataset_->layout(), std::move(making));
   at::manual_seed(file_.seed + rank());
   check_fit(file_, model_->summary(), *dataset_, ranks());
   checkpoint::load_weights(*model_, start.weights.tensors);
@@ -142,8 +148,7 @@ Job::Job(StepFile file, const JobOptions& options)
       base_rates_.push_back(group.settings.lr);
       for (const NamedTensor& parameter : group.parameters) parameters_.push_back(parameter.tensor);
     }
-    if (file_.collectives.shard_optimizer && communicator_)
-      sharding_.emplace(*optimizer_, communicator_);
+    if (shards(CollectivesSpec::Shard::optimizer)) sharding_.emplace(*optimizer_, communicator_);
     adopted_ = AdoptedOptimizer::of(*optimizer_);
     if (file_.optimizer->guard) {
       guard_.emplace(*optimizer_, *file_.optimizer->guard);
@@ -176,6 +181,19 @@ void Job::replace_data(std::shared_ptr<Dataset> dataset, const std::vector<size_
   validation_feed_.reset();
   training_feed_.reset();  // the device may have no room for both
   training_feed_ = make_feed(Split::train);
+}
+
+std::vector<NamedTensor> Job::whole_state_dict() const {
+  const c10::DeviceGuard on_device(device_);
+  std::vector<NamedTensor> state = model_->state_dict();
+  for (auto& [name, tensor] : state)
+    tensor = find_sharded(tensor) ? whole_of(tensor, tensor)
+                                        .detach()
+                                        .to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true)
+                                  : tensor.detach();
+  // An aborted gather leaves wrong values, and this throws then.
+  if (shards(CollectivesSpec::Shard::parameters)) communicator_->barrier().synchronize();
+  return state;
 }
 
 void Job::gather_optimizer_state() const {
@@ -349,8 +367,9 @@ CompileOptions Job::compile_options() const {
   options.streams = model_->summary().streams;
   if (optimizer_) options.optimizers = {optimizer_.get()};
   for (const NamedTensor& entry : model_->state_dict()) options.replicated.push_back(entry.tensor);
+  options.replicated = without_sharded(options.replicated);
   options.memory_budget = file_.memory_budget;
-  options.passes.bucket_bytes = static_cast<int64_t>(file_.collectives.bucket_mb * (1 << 20));
+  options.passes.bucket_bytes = file_.collectives.bucket_bytes();
   return options;
 }
 

@@ -85,6 +85,9 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
   JobOptions beside(JobOptions options) const;
   bool streams_data() const;
   Model& model() { return *model_; }
+  /// The model's, detached. Sharded parameters are whole copies on the CPU, so then all ranks call
+  /// it together.
+  std::vector<NamedTensor> whole_state_dict() const;
   /// Null without one. Its groups are Model::parameter_groups.
   torch::optim::Optimizer* optimizer() const { return optimizer_.get(); }
   /// Null unless the file skips updates or trains in fp16.
@@ -157,6 +160,10 @@ class Job final : public BatchSource, public std::enable_shared_from_this<Job> {
   Job(StepFile file, const JobOptions& options);
 
   bool accumulates() const { return file_.train.accumulate > 1; }
+  bool shards(CollectivesSpec::Shard what) const {
+    return communicator_ && file_.collectives.shard == what;
+  }
+  Inputs evaluation_inputs(const Batch& batch) const;
   std::unique_ptr<Feed> make_feed(Split split) const;
   Inputs inputs_of(const Batch& batch, int64_t step_rows, bool last) const;
   Forward forward(const Inputs& inputs, bool training) const;

@@ -9,6 +9,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/optim/sharded_parameters.h"
 #include "stepgraph/executor/optim/stock.h"
 
 namespace stepgraph::reference {
@@ -36,7 +37,23 @@ void clip(const std::vector<at::Tensor>& parameters, double limit) {
   for (size_t i = 0; i < holders.size(); ++i) parameters[i].grad().copy_(holders[i].grad());
 }
 
+template <typename Convert>
+Tensors converted(Job& job, Tensors tensors, const Convert& convert) {
+  std::map<std::string, at::Tensor> owners;
+  for (const auto& [name, tensor] : job.model().state_dict()) owners[name] = tensor;
+  for (auto& [name, tensor] : tensors) tensor = convert(tensor, owners.at(name));
+  return tensors;
+}
+
 }  // namespace
+
+Tensors wholes_of(Job& job, Tensors shards) {
+  return converted(job, std::move(shards), whole_of);
+}
+
+Tensors shards_of(Job& job, Tensors wholes) {
+  return converted(job, std::move(wholes), shard_of);
+}
 
 void copy_values(const Tensors& to, const Tensors& from) {
   const c10::NoGradGuard no_grad;

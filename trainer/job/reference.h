@@ -14,6 +14,10 @@ using Tensors = std::vector<NamedTensor>;
 
 void copy_values(const Tensors& to, const Tensors& from);
 
+/// Tensors that are named after the job's own, and look like those or like them unsharded.
+Tensors wholes_of(Job& job, Tensors shards);
+Tensors shards_of(Job& job, Tensors wholes);
+
 /// What a step has computed before its update.
 struct Results {
   Tensors output;

@@ -5,6 +5,7 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/optim/adopted.h"
+#include "stepgraph/executor/optim/sharded_parameters.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/mapped.h"
@@ -32,13 +33,17 @@ class Copier {
   int64_t room_;
 };
 
-std::vector<NamedTensor> copy_weights(const Model& model, Copier& copy) {
+// Only the first rank keeps them.
+std::vector<NamedTensor> copy_weights(Job& job, Copier& copy) {
   std::map<const c10::TensorImpl*, at::Tensor> copies;  // a tied weight has several names
-  std::vector<NamedTensor> weights = model.state_dict();
+  std::vector<NamedTensor> weights = job.model().state_dict();
   for (auto& [name, tensor] : weights) {
-    at::Tensor& made = copies[tensor.unsafeGetTensorImpl()];
-    if (!made.defined()) made = copy(tensor);
-    tensor = made;
+    const auto [made, is_new] = copies.try_emplace(tensor.unsafeGetTensorImpl());
+    if (is_new) {
+      const at::Tensor whole = whole_of(tensor, tensor);
+      if (job.rank() == 0) made->second = copy(whole);
+    }
+    tensor = made->second;
   }
   return weights;
 }
@@ -49,8 +54,10 @@ void add_optimizer(Job& job, Copier& copy, Snapshot& snapshot) {
   optimizer->pull();
   snapshot.manifest.optimizer = optimizer->name();
   const std::vector<std::string> prefixes = optimizer_prefixes(job, *optimizer);
+  const std::vector<at::Tensor> parameters = optimizer->parameters();
   for (size_t i = 0; i < prefixes.size(); ++i) {
-    const auto [count, moments] = optimizer->saved(i);
+    auto [count, moments] = optimizer->saved(i);
+    for (at::Tensor& moment : moments) moment = whole_of(moment, parameters[i]);
     if (job.rank() != 0) continue;
     snapshot.state.push_back({prefixes[i] + "step", copy(count)});
     for (size_t m = 0; m < moments.size(); ++m) {
@@ -107,10 +114,10 @@ std::optional<Snapshot> take_snapshot(Job& job) {
                                  .layers = job.model().summary().outline},
                     .device = job.device()};
   Copier copy(job.device());
-  if (job.rank() == 0) snapshot.weights = copy_weights(job.model(), copy);
+  snapshot.weights = copy_weights(job, copy);
   if (job.optimizer() != nullptr) add_optimizer(job, copy, snapshot);
   add_random_states(job, snapshot);
-  // An aborted gather of the moments leaves wrong values, and this throws then.
+  // An aborted gather leaves wrong values, and this throws then.
   if (job.communicator()) job.communicator()->barrier().synchronize();
   if (job.device().is_cuda()) c10::cuda::getCurrentCUDAStream().synchronize();
   if (job.rank() != 0) return std::nullopt;

@@ -43,11 +43,17 @@ Inputs with_dropout(Inputs inputs, bool dropout) {
   return inputs;
 }
 
+JobOptions unsharded(JobOptions options) {
+  options.overrides.emplace_back("collectives.shard=none");
+  return options;
+}
+
 // Two jobs from one file: one is only compiled, and the other meets nothing but eager libtorch.
 class SideBySide {
  public:
   SideBySide(const std::filesystem::path& file, const JobOptions& options)
-      : eager_(Job::load(file, options)), compiled_(Job::load(file, eager_->beside(options))) {
+      : eager_(Job::load(file, unsharded(options))),
+        compiled_(Job::load(file, eager_->beside(options))) {
     if (eager_->file().precision != Precision::float32) exact_.emplace(*eager_);
     dropout_settings_ = {eager_->model().summary().traits.dropout};
     if (exact_ && dropout_settings_[0]) dropout_settings_ = {false, true};
@@ -109,10 +115,11 @@ class SideBySide {
   Results replay_from_eagers_state(const std::vector<Inputs>& step, bool dropout) {
     if (eager_->guard() != nullptr)
       reference::copy_values(compiled_->guard()->state(), eager_->guard()->state());
-    reference::copy_values(compiled_->model().state_dict(), eager_->model().state_dict());
+    reference::copy_values(compiled_->model().state_dict(),
+                           reference::shards_of(*compiled_, eager_->model().state_dict()));
     std::map<std::string, Tensors> moments = reference::moments_of(*compiled_);
     for (const auto& [kind, values] : reference::moments_of(*eager_)) {
-      reference::copy_values(moments[kind], values);
+      reference::copy_values(moments[kind], reference::shards_of(*compiled_, values));
     }
     for (size_t i = 0; i + 1 < step.size(); ++i) executor_->replay(with_dropout(step[i], dropout));
     const Replay replay = executor_->replay(with_dropout(step.back(), dropout));
@@ -122,6 +129,7 @@ class SideBySide {
     for (size_t i = 0; i < gradient_names_.size(); ++i) {
       results.gradients.push_back({gradient_names_[i], replay.output(i + 1)});
     }
+    results.gradients = reference::wholes_of(*compiled_, results.gradients);
     return results;
   }
 
@@ -185,11 +193,12 @@ class SideBySide {
 
   void add_update(const Tensors& gradients) {
     reference::stock_update(*eager_, gradients);
-    add("updated weights", compiled_->model().named_parameters(),
+    add("updated weights", reference::wholes_of(*compiled_, compiled_->model().named_parameters()),
         eager_->model().named_parameters(), update_bound);
     std::map<std::string, Tensors> moments = reference::moments_of(*compiled_);
     for (const auto& [kind, expected] : reference::moments_of(*eager_)) {
-      add("updated " + kind, moments[kind], expected, update_bound);
+      add("updated " + kind, reference::wholes_of(*compiled_, moments[kind]), expected,
+          update_bound);
     }
     add("update counts", reference::update_counts_of(*compiled_),
         reference::update_counts_of(*eager_), 0);

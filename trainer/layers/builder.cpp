@@ -31,25 +31,6 @@ std::optional<size_t> find_input(const BatchLayout& layout, const std::string& n
   return match_names({name}, input_names(layout))[0];
 }
 
-Tensors run(const Site& site, Tensors values, Pass& pass) {
-  const Scope scope(site.name);
-  if (!site.sources.empty()) values.clear();
-  for (const int source : site.sources) {
-    values.insert(values.end(), pass.kept[source].begin(), pass.kept[source].end());
-  }
-  values = site.forward(std::move(values), pass);
-  if (site.kept_at >= 0) pass.kept[site.kept_at] = values;
-  return values;
-}
-
-Layer in_sequence(std::vector<const Site*> sites) {
-  TensorTypes outputs = sites.back()->outputs;
-  return {std::move(outputs), [sites = std::move(sites)](Tensors values, Pass& pass) {
-            for (const Site* site : sites) values = run(*site, std::move(values), pass);
-            return values;
-          }};
-}
-
 Place place_inside(const Place& outer, const Site& site, int* next_index) {
   Place place = outer;
   place.path = site.path;
@@ -98,7 +79,7 @@ Layer Builder::build_list(const Place& place, const Value& list, TensorTypes inp
     sites.push_back(&build_layer(place, options, std::move(inputs)));
     inputs = sites.back()->outputs;
   }
-  return in_sequence(std::move(sites));
+  return in_sequence(sites, network_.weights, file_.collectives.bucket_bytes());
 }
 
 Layer Builder::build_group(const Place& place, const std::string& name, const Value& list,
@@ -107,7 +88,7 @@ Layer Builder::build_group(const Place& place, const std::string& name, const Va
   int next_index = 0;
   const Layer layer = build_list(place_inside(place, site, &next_index), list, inputs);
   close_site(site, layer, layer.outputs, list.where);
-  return in_sequence({&site});
+  return in_sequence({&site}, network_.weights, file_.collectives.bucket_bytes());
 }
 
 void Builder::count_links(size_t links, const Location& where) {
@@ -126,6 +107,7 @@ Site& Builder::open_site(const Place& outer, const std::string& name, const Loca
                                         limits::layers));
   }
   Site& site = network_.sites.emplace_back(Site{name, join_path(outer.path, name)});
+  site.first_weight = network_.weights.all().size();
   site.node = order_.add_layer(name.empty() ? "" : site.path, outer.node);
   if (!name.empty() && !by_path_.emplace(site.path, &site).second) {
     throw InputError(where, fmt::format("two layers are called \"{}\". Give one of them another "
@@ -151,6 +133,8 @@ void Builder::close_site(Site& site, Layer layer, const TensorTypes& consumed,
                                           limits::tensor_elements, limits::dimensions));
     }
   }
+  site.end_of_weights = network_.weights.all().size();
+  site.has_own_weights = layer.initialise != nullptr;
   site.outputs = std::move(layer.outputs);
   site.forward = std::move(layer.forward);
   network_.weights.end_layer(std::move(layer.initialise));
@@ -191,10 +175,9 @@ Site& Builder::build_layer(const Place& outer, const Value& options, TensorTypes
   if (const Value* weight = options["init"].find("weight")) place.weight_initialiser = weight;
   if (const Value* bias = options["init"].find("bias")) place.bias_initialiser = bias;
 
-  const size_t weights_before = network_.weights.all().size();
   Context context(*this, place, options, std::move(inputs));
   Layer layer = build_functions().at(options.text)(context);
-  const bool has_weights = network_.weights.all().size() > weights_before;
+  const bool has_weights = network_.weights.all().size() > site.first_weight;
   for (const char* key : {"frozen", "init"}) {
     if (!has_weights && options.find(key) != nullptr) {
       context.fail("this layer has no parameters. Remove the key.", key);

@@ -10,22 +10,11 @@
 #include "stepgraph/trainer/data/field.h"
 #include "stepgraph/trainer/layers/layer.h"
 #include "stepgraph/trainer/layers/order_graph.h"
+#include "stepgraph/trainer/layers/sequence.h"
 #include "stepgraph/trainer/layers/weights.h"
 #include "stepgraph/trainer/stepfile/step_file.h"
 
 namespace stepgraph::layers {
-
-/// A layer in its list.
-struct Site {
-  std::string name;  ///< empty for an inline list
-  std::string path;
-  int node = -1;        ///< in the OrderGraph
-  TensorTypes outputs;  ///< empty until it is built
-  Forward forward;
-  std::vector<int> sources;  ///< its `from:`, as places in Pass::kept
-  int kept_at = -1;
-  bool trains = false;  ///< its own calls use a weight that is not frozen
-};
 
 /// A model before it has weights. Its functions point into it, so it stays where it is.
 struct Network {

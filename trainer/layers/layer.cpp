@@ -127,7 +127,7 @@ const Shape& Context::tied_shape() const {
 }
 
 const at::Tensor& Context::declare(const std::string& name, Shape shape, Role role) {
-  Weight weight{join_path(place_.path, name), std::move(shape), role, place_.frozen};
+  Weight weight{join_path(place_.path, name), std::move(shape), role, place_.frozen, autocasts_};
   const bool own_initialiser = options_["init"].find("weight") != nullptr;
   if (role == Role::bias) weight.initialiser = place_.bias_initialiser;
   if (role == Role::weight && options_.find("tie") != nullptr) {

@@ -98,6 +98,9 @@ class Context {
   /// `dim` counts as in PyTorch, with the rows as 0. Returns a place in a row of `rank` dimensions.
   int64_t axis(const Value& dim, size_t rank) const;
 
+  /// Says that autocast casts all the parameters that it is about to declare. Shards of those are
+  /// then gathered in 16 bits.
+  void autocast_parameters() { autocasts_ = true; }
   /// Declares a parameter or buffer. The reference lasts, and holds a tensor from `initialise` on.
   const at::Tensor& declare(const std::string& name, Shape shape, Role role);
   /// An undefined tensor unless `wanted`.
@@ -124,6 +127,7 @@ class Context {
   TensorTypes inputs_;
   std::optional<TensorTypes> nested_outputs_;
   bool trains_ = false;
+  bool autocasts_ = false;
 };
 
 /// Registers a kind of layer, for the parser, the schema and the builder. Define one as a constant.

@@ -128,7 +128,7 @@ Model::Model(const StepFile& file, const BatchLayout& layout, ModelOptions optio
       network_(std::make_unique<Network>()),
       summary_(build_network(file, layout, options_.ranks, *network_)) {
   std::iota(inputs_.begin(), inputs_.end(), 0);
-  network_->weights.allocate(options_.device, file.channels_last);
+  network_->weights.allocate(options_, file.channels_last);
   if (loss_ && loss_->pos_weight)
     pos_weight_ = at::full({}, *loss_->pos_weight, at::device(options_.device).dtype(at::kFloat));
   if (!loss_ || loss_->class_weights.empty()) return;

@@ -21,6 +21,8 @@
 
 namespace stepgraph {
 
+class ShardedParameters;
+
 namespace layers {
 struct Network;
 }
@@ -37,6 +39,8 @@ struct ModelOptions {
   int ranks = 1;
   /// What the collective layers call. It is differentiable. Empty for one rank.
   std::function<at::Tensor(const at::Tensor&, const LayerCollective&)> collective;
+  /// If set, it gets each parameter as that is made, and `forward` gathers them.
+  std::shared_ptr<ShardedParameters> shards;
 };
 
 struct ParameterGroup {
@@ -111,7 +115,8 @@ class Model {
   std::vector<NamedTensor> named_buffers() const;
   /// Batch norm's running means and variances.
   std::vector<at::Tensor> statistics() const;
-  /// Parameters and buffers, with a tied weight under each of its names.
+  /// Parameters and buffers, with a tied weight under each of its names. A sharded one is this
+  /// rank's shard.
   std::vector<NamedTensor> state_dict() const;
 
   /// The parameters that are not frozen: the file's groups in order, then the rest, if any, with

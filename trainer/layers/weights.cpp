@@ -10,6 +10,7 @@
 #include <fnmatch.h>
 #include <unistd.h>
 
+#include "stepgraph/executor/optim/sharded_parameters.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/stepfile/syntax/limits.h"
@@ -183,7 +184,8 @@ void Weights::allocate_layer(size_t first, size_t last, const std::function<void
   }
 }
 
-void Weights::allocate(at::Device device, bool channels_last) {
+void Weights::allocate(const ModelOptions& options, bool channels_last) {
+  const at::Device device = options.device;
   const int64_t bytes = parameters_ * int64_t{sizeof(float)};
   const auto too_large = [&] {
     return OutOfMemoryError(
@@ -203,6 +205,8 @@ void Weights::allocate(at::Device device, bool channels_last) {
           tensor = tensor.to(tensor.options(), false, false, at::MemoryFormat::ChannelsLast);
         }
         set_tensor(weights_[next], weights_[next].tied_to != nullptr ? tensor : tensor.to(device));
+        if (options.shards && weights_[next].is_parameter())
+          options.shards->add(weights_[next].tensor);
       }
     }
   } catch (const c10::OutOfMemoryError&) {

@@ -22,6 +22,7 @@ struct Weight {
   Shape shape;
   Role role = Role::weight;
   bool frozen = false;
+  bool autocast = false;               ///< its layer uses it only where autocast casts it
   const Value* initialiser = nullptr;  ///< from `init:`. It is read only until `allocate` ends.
   const Weight* tied_to = nullptr;
   at::Tensor tensor;
@@ -50,7 +51,7 @@ class Weights {
   /// The trainable weights of each of the optimizer's groups, and last those of none.
   std::vector<std::vector<const Weight*>> groups(const OptimizerSpec& optimizer) const;
 
-  void allocate(at::Device device, bool channels_last);
+  void allocate(const ModelOptions& options, bool channels_last);
   void convert(at::ScalarType type);
 
  private:

@@ -37,10 +37,11 @@ Type collectives_table() {
   amount.most = most;
   return table(
       {key("timeout_s", amount, "Seconds to wait for the other ranks.", "600"),
-       key("bucket_mb", amount, "The most MiB of gradients that are reduced together.", "25"),
+       key("bucket_mb", amount, "The most MiB that are reduced, or gathered, together.", "25"),
        key("reduce_in", choice({"float32", "bf16"}), "The type that gradients travel in.",
            "float32"),
-       key("shard", choice({"none", "optimizer"}), "What the ranks split among them.", "none")});
+       key("shard", choice({"none", "optimizer", "parameters"}), "What the ranks split among them.",
+           "none")});
 }
 
 Type bytes() {
@@ -169,8 +170,11 @@ StepFile read_file(const std::filesystem::path& path, const std::vector<std::str
   file.streams = read_streams(root["streams"], file.model);
   const Value& collectives = root["collectives"];
   file.collectives = {collectives["timeout_s"].number, collectives["bucket_mb"].number,
-                      collectives["reduce_in"].text == "bf16",
-                      collectives["shard"].text == "optimizer"};
+                      collectives["reduce_in"].text == "bf16"};
+  if (collectives["shard"].text == "optimizer")
+    file.collectives.shard = CollectivesSpec::Shard::optimizer;
+  if (collectives["shard"].text == "parameters")
+    file.collectives.shard = CollectivesSpec::Shard::parameters;
   const Value& train = root["train"];
   file.train = {train["steps"].integer, train["log_every"].integer, train["validate_every"].integer,
                 train["accumulate"].integer};

@@ -79,6 +79,56 @@ TEST_P(RanksCommand, VerifiesShardingBf16AndCollectiveLayers) {
   EXPECT_EQ(command.answer().at("passed"), true);
 }
 
+// Small buckets, a tied weight, a frozen layer and a `from` that reaches into an earlier block.
+constexpr const char* blocks_file = R"(
+data:
+  random: {ids: {shape: [6], classes: 50}, next: {shape: [6], classes: 50}}
+  target: next
+  rows: 45
+  validation: 0.24
+  batch: 4
+model:
+  - embedding: {name: tokens, dim: 38}
+  - repeat:
+      name: blocks
+      times: 2
+      layers:
+        - residual: [layer_norm: {name: norm}, attention: {heads: 2}]
+        - residual: [linear: {out: 70, frozen: true}, gelu, linear: 38]
+  - concat: {from: [blocks.0.0.norm, blocks], dim: -1}
+  - linear: 38
+  - linear: {tie: tokens, bias: false}
+loss: cross_entropy
+optimizer: {type: adamw, lr: 0.01, eps: 1e-4, clip: 0.5}
+collectives: {bucket_mb: 0.03, shard: parameters}
+train: {steps: 6, accumulate: 2}
+)";
+
+TEST_P(RanksCommand, VerifiesShardedParametersAgainstWholeOnes) {
+  const std::string blocks = folder.write("blocks.yaml", blocks_file);
+  for (const std::string precision : {"float32", "bf16"}) {
+    Command command(
+        on_device({"verify", blocks, "--ranks=2", "--steps=2", "--set=precision=" + precision}));
+    EXPECT_EQ(command.answer().at("passed"), true) << command.err();
+  }
+}
+
+TEST_P(RanksCommand, ShardedParametersResumeFromWholeOnesAndTheOtherWayRound) {
+  const std::string blocks = folder.write("blocks.yaml", blocks_file);
+  const auto train = [&](std::vector<std::string> arguments) {
+    arguments.insert(arguments.begin(), {"train", blocks, "--ranks=2"});
+    return Command(on_device(arguments)).answer();
+  };
+  const std::string out = "--out=" + (folder.path() / "run").string();
+  const std::string unsharded = "--set=collectives.shard=none";
+  const json whole = train({"--no-save", "--steps=9", unsharded});
+  train({out, "--steps=3"});
+  train({out, "--steps=6", "--resume", unsharded});
+  const json mixed = train({out, "--steps=9", "--resume"});
+  EXPECT_NEAR(mixed.at("loss"), whole.at("loss"), 1e-4);
+  EXPECT_NEAR(mixed.at("validation_loss"), whole.at("validation_loss"), 1e-4);
+}
+
 TEST(RanksCommandOnGpu, RefusesMoreRanksThanGpus) {
   REQUIRE_GPU();
   Command command({"collectives", "--ranks=" + std::to_string(gpu_count() + 1)});

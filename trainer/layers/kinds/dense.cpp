@@ -35,6 +35,7 @@ int64_t size_or_tied(Context& layer, const char* key, size_t tied_axis) {
 Layer build_linear(Context& layer) {
   Shape shape = layer.floats(1, limits::dimensions, "[rows, ..., features]");
   const int64_t out = size_or_tied(layer, "out", 0);
+  layer.autocast_parameters();
   const at::Tensor& weight = layer.declare("weight", {out, shape.back()}, Role::weight);
   const at::Tensor& bias = layer.declare_if(layer["bias"].flag, "bias", {out}, Role::bias);
   shape.back() = out;
@@ -155,6 +156,7 @@ struct Heads {
 Layer with_projections(Context& layer, const Heads& heads, const Shape& shape) {
   const int64_t width = shape[1];
   const bool biased = layer["bias"].flag;
+  layer.autocast_parameters();
   const at::Tensor& in_weight = layer.declare("in_proj_weight", {3 * width, width}, Role::weight);
   const at::Tensor& in_bias = layer.declare_if(biased, "in_proj_bias", {3 * width}, Role::bias);
   const at::Tensor& out_weight = layer.declare("out_proj.weight", {width, width}, Role::weight);

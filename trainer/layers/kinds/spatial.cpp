@@ -78,6 +78,7 @@ Layer build_conv(Context& layer) {
   shape[0] = out;
   Shape weight_shape{out, input[0] / groups};
   for (const int64_t size : window.kernel) weight_shape.push_back(size);
+  layer.autocast_parameters();
   const at::Tensor& weight = layer.declare("weight", weight_shape, Role::weight);
   const at::Tensor& bias = layer.declare_if(layer["bias"].flag, "bias", {out}, Role::bias);
 
