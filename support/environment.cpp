@@ -156,6 +156,10 @@ bool let_nccl_capture_alone() {
   return !nccl_registers_in_captures() && text("NCCL_GRAPH_MIXING_SUPPORT") != "0";
 }
 
+bool nccl_orders_launches() {
+  return text("NCCL_LAUNCH_ORDER_IMPLICIT") == "1";
+}
+
 bool is_tf32_allowed() {
   return text("NVIDIA_TF32_OVERRIDE") != "0";
 }

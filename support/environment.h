@@ -48,6 +48,9 @@ bool nccl_registers_in_captures();
 /// exists already can then be captured by one rank alone, and be used eagerly beside its graphs.
 bool let_nccl_capture_alone();
 
+/// Whether NCCL starts the collectives of all communicators in the order in which they were issued.
+bool nccl_orders_launches();
+
 /// Every variable of this process, to hand on to a child.
 std::map<std::string, std::string> inherited_variables();
 

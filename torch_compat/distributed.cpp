@@ -4,12 +4,13 @@
 #include <mutex>
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/cuda/CUDAStream.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "stepgraph/support/cuda.h"
 #include "stepgraph/support/error.h"
+#include "stepgraph/support/mapped.h"
 #include "stepgraph/torch_compat/shared.h"
+#include "stepgraph/torch_compat/works.h"
 
 namespace stepgraph {
 namespace {
@@ -85,40 +86,49 @@ c10::IValue make_argument(const c10::TypePtr& type, const at::Tensor*& tensor, c
   }
 }
 
-class EndedWork final : public c10d::Work {
- public:
-  explicit EndedWork(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
-    if (!tensors_.empty() && tensors_[0].is_cuda())
-      stream_ = c10::cuda::getCurrentCUDAStream(tensors_[0].device().index());
-    finish();
-  }
+constexpr const char* messages_name = "c10d::messages";
+constexpr const char* batch_name = "c10d::batch_of_messages";
 
-  bool wait(std::chrono::milliseconds /*timeout*/) override {
-    synchronize();
-    return true;
-  }
-
-  void synchronize() override {
-    if (stream_) {
-      const c10::DeviceGuard on_device(stream_->device());
-      if (const auto now = c10::cuda::getCurrentCUDAStream(); now != *stream_ && !is_capturing(now))
-        order_streams(*stream_, now);
-    }
-    c10d::Work::synchronize();
-  }
-
-  std::vector<at::Tensor> result() override { return tensors_; }
-
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    future->markCompleted(tensors_);
-    return future;
-  }
-
- private:
-  std::vector<at::Tensor> tensors_;
-  std::optional<c10::cuda::CUDAStream> stream_;
+struct Message {
+  bool sends = false;
+  int peer = 0;
+  int tag = 0;
+  at::Tensor tensor;
 };
+
+std::vector<Message> messages_of(const StockCollective& call) {
+  std::vector<Message> messages;
+  auto sent = call.read.begin();
+  auto received = call.written.begin();
+  for (auto word = call.words.begin(); word != call.words.end(); word += 3) {
+    messages.push_back({word[0] != 0, static_cast<int>(word[1]), static_cast<int>(word[2]),
+                        word[0] != 0 ? *sent++ : *received++});
+  }
+  return messages;
+}
+
+// Both operators take (tensors, group, peer, tag).
+std::optional<StockCollective> as_message(const std::string& name,
+                                          c10::ArrayRef<c10::IValue> arguments) {
+  std::vector<at::Tensor> tensors = arguments[0].toTensorVector();
+  if (name == "c10d::recv_any_source_" || tensors.size() != 1) return std::nullopt;
+  const bool sends = name == "c10d::send";
+  StockCollective made{.name = messages_name,
+                       .group = group_number(arguments[1].toCustomClass<c10d::ProcessGroup>()),
+                       .words = {sends ? 1 : 0, arguments[2].toInt(), arguments[3].toInt()}};
+  (sends ? made.read : made.written) = std::move(tensors);
+  return made;
+}
+
+WorkPointer post_messages(const StockCollective& call) {
+  const Group group = group_numbered(call.group);
+  std::vector<WorkPointer> works;
+  for (const auto& [sends, peer, tag, tensor] : messages_of(call)) {
+    std::vector<at::Tensor> tensors{tensor};
+    works.push_back(sends ? group->send(tensors, peer, tag) : group->recv(tensors, peer, tag));
+  }
+  return all_of(std::move(works));
+}
 
 StockWork::Place place_in(c10d::Backend& backend) {
   const std::vector<uint64_t> ranks = backend.getBackendOptions()->global_ranks_in_group;
@@ -153,11 +163,15 @@ bool StockWork::ends_within(std::chrono::milliseconds limit) const {
 }
 
 StockWork::Place StockWork::place() const {
-  return place_in(*group_->getBackend(at::kCPU));
+  Place place = place_in(*group_->getBackend(at::kCPU));
+  place.group = group_->getGroupName();
+  return place;
 }
 
 c10::intrusive_ptr<c10d::Store> StockWork::store() const {
-  return group_->getStore();
+  const c10::intrusive_ptr<c10d::Store> own = group_->getStore();
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(own.get());
+  return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : own;
 }
 
 std::optional<StockNccl> StockNccl::of(int64_t group) {
@@ -174,7 +188,7 @@ std::optional<StockNccl> StockNccl::of(int64_t group) {
   return nccl;
 }
 
-int64_t StockNccl::number_of(c10d::ProcessGroup& group) {
+int64_t number_of(c10d::ProcessGroup& group) {
   return group_number(Group::reclaim_copy(&group));
 }
 
@@ -202,10 +216,9 @@ bool StockCollective::is_message(const c10::OperatorHandle& op) {
 std::optional<StockCollective> StockCollective::of(const c10::OperatorHandle& op,
                                                    c10::ArrayRef<c10::IValue> arguments) {
   const c10::FunctionSchema& schema = op.schema();
-  if (!schema.name().starts_with("c10d::") || is_message(op) ||
-      schema.argumentIndexWithName("device_ids")) {
+  if (is_message(op)) return as_message(schema.name(), arguments);
+  if (!schema.name().starts_with("c10d::") || schema.argumentIndexWithName("device_ids"))
     return std::nullopt;
-  }
   StockCollective made{.name = schema.name()};
   for (size_t i = 0; i < arguments.size(); ++i) {
     const bool is_optional = schema.arguments()[i].type()->kind() == c10::TypeKind::OptionalType;
@@ -217,7 +230,45 @@ std::optional<StockCollective> StockCollective::of(const c10::OperatorHandle& op
   return made;
 }
 
-StockWork StockCollective::issue() const {
+bool StockCollective::is_async(const c10::OperatorHandle& op,
+                               c10::ArrayRef<c10::IValue> arguments) {
+  const std::optional<int> place = op.schema().argumentIndexWithName("async_op");
+  return !place || arguments[*place].toBool();
+}
+
+StockCollective StockCollective::batch(int64_t group) {
+  return {.name = batch_name, .group = group};
+}
+
+bool StockCollective::has_messages() const {
+  return name == messages_name || is_batch();
+}
+
+bool StockCollective::is_batch() const {
+  return name == batch_name;
+}
+
+void StockCollective::add_messages(const StockCollective& more) {
+  written.insert(written.end(), more.written.begin(), more.written.end());
+  read.insert(read.end(), more.read.begin(), more.read.end());
+  words.insert(words.end(), more.words.begin(), more.words.end());
+}
+
+std::vector<int> StockCollective::peers() const {
+  return has_messages() ? mapped(messages_of(*this), &Message::peer) : std::vector<int>();
+}
+
+void StockCollective::begin_batch(c10::Device device) const {
+  group_numbered(group)->startCoalescing(device.type());
+  post_messages(*this);
+}
+
+StockWork StockCollective::issue(bool async) const {
+  if (is_batch()) {
+    begin_batch(device());
+    return {group_numbered(group), group_numbered(group)->endCoalescing(device().type())};
+  }
+  if (has_messages()) return {group_numbered(group), post_messages(*this)};
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
   std::vector<c10::IValue> stack;
   const at::Tensor* next_written = written.data();
@@ -226,7 +277,7 @@ StockWork StockCollective::issue() const {
   for (const c10::Argument& formal : op.schema().arguments()) {
     stack.push_back(
         make_argument(formal.type(), stack.empty() ? next_written : next_read, word, group));
-    if (formal.name() == "async_op" && device().is_cuda()) stack.back() = false;
+    if (formal.name() == "async_op" && device().is_cuda()) stack.back() = async;
   }
   op.callBoxed(stack);
   return {group_numbered(group), stack.back().toCustomClass<c10d::Work>()};
@@ -243,6 +294,11 @@ std::string StockCollective::kind() const {
 }
 
 std::string StockCollective::str() const {
+  const auto describe = [](const Message& message) {
+    return c10::str(message.sends ? "send of " : "receive of ", message.tensor.numel(), " ",
+                    message.tensor.scalar_type(), message.sends ? " to " : " from ", message.peer);
+  };
+  if (has_messages()) return c10::Join(" and ", mapped(messages_of(*this), describe));
   const std::vector<at::Tensor>& tensors = read.empty() ? written : read;
   if (tensors.empty()) return kind();
   return c10::str(kind(), " of ", tensors[0].numel(), " ", tensors[0].scalar_type());
@@ -257,10 +313,17 @@ int64_t StockCollective::bytes() const {
   return std::max(total(written), total(read));
 }
 
-void StockCollective::answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) const {
+WorkPointer StockCollective::ended_work() const {
+  // Gloo's result has each rank's part apart.
+  const bool is_parted = name == "c10d::_allgather_base_" && device().is_cpu();
+  return ended(is_parted ? written[0].chunk(group_numbered(group)->getSize()) : written);
+}
+
+void StockCollective::answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
+                             WorkPointer work) {
   const size_t kept = op.schema().returns().size() - 1;  // the first argument, or none
   stack.resize(stack.size() - op.schema().arguments().size() + kept);
-  stack.emplace_back(c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<EndedWork>(written)));
+  stack.emplace_back(std::move(work));
 }
 
 }  // namespace stepgraph

@@ -33,6 +33,7 @@ class StockWork {
     int size = 1;
     std::vector<int> world_ranks;  ///< empty for the group of all
     int64_t round = 0;             ///< how many collectives it has begun
+    std::string group;             ///< its name
   };
 
   /// `work` is null if the collective has ended.
@@ -49,7 +50,10 @@ class StockWork {
   /// Whether it has ended by then, well or not.
   bool ends_within(std::chrono::milliseconds limit) const;
   Place place() const;
+  /// The one beneath those of all groups.
   c10::intrusive_ptr<c10d::Store> store() const;
+
+  const c10::intrusive_ptr<c10d::Work>& work() const { return work_; }
 
  private:
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
@@ -61,8 +65,6 @@ class StockNccl {
  public:
   /// Nothing for another back end, or for one that checks each collective on the host.
   static std::optional<StockNccl> of(int64_t group);
-  /// As a StockCollective has it.
-  static int64_t number_of(c10d::ProcessGroup& group);
 
   const c10d::Backend* backend() const { return backend_.get(); }
   StockWork::Place place() const;
@@ -77,15 +79,32 @@ class StockNccl {
   std::shared_ptr<c10d::Store> store_;
 };
 
+/// As a StockCollective has it.
+int64_t number_of(c10d::ProcessGroup& group);
+
+/// A collective, or some sends and receives that are under way together.
 struct StockCollective {
-  /// Nothing for a barrier, a message between two ranks, or a reduction with a factor.
+  /// Nothing for a barrier, a receive from any rank, or a reduction with a factor.
   static std::optional<StockCollective> of(const c10::OperatorHandle& op,
                                            c10::ArrayRef<c10::IValue> arguments);
   /// Whether it is a send or a receive.
   static bool is_message(const c10::OperatorHandle& op);
+  /// Whether the caller may do more before it waits.
+  static bool is_async(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+  /// No messages yet. NCCL will launch them as one.
+  static StockCollective batch(int64_t group);
 
-  /// On a GPU it goes to the current stream.
-  StockWork issue() const;
+  bool has_messages() const;
+  bool is_batch() const;
+  /// Adds those of another on the same group.
+  void add_messages(const StockCollective& more);
+  /// The ranks of the group that its messages go to or come from.
+  std::vector<int> peers() const;
+
+  /// On a GPU a collective goes to the current stream, unless it is `async`.
+  StockWork issue(bool async = false) const;
+  /// For a batch that turns out not to be one of messages alone: begins it, and leaves it open.
+  void begin_batch(c10::Device device) const;
   /// It needs a tensor.
   c10::Device device() const;
   /// `allreduce`
@@ -94,14 +113,18 @@ struct StockCollective {
   std::string str() const;
   /// Of what it writes or what it reads, whichever is more.
   int64_t bytes() const;
-  /// Replaces its arguments on the stack with its results, whose Work has ended.
-  void answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) const;
+  /// What stands for it once it has ended, or once the current stream has waited for it.
+  c10::intrusive_ptr<c10d::Work> ended_work() const;
+  /// Replaces a call's arguments on the stack with its results.
+  static void answer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
+                     c10::intrusive_ptr<c10d::Work> work);
 
   std::vector<at::Tensor> written;
   std::vector<at::Tensor> read;
   std::string name;
-  int64_t group = 0;           ///< a number that does not keep the process group alive
-  std::vector<int64_t> words;  ///< the other arguments, and the lengths of the lists
+  int64_t group = 0;  ///< a number that does not keep the process group alive
+  std::vector<int64_t>
+      words;  ///< the other arguments and the lengths of the lists, or the messages
 };
 
 }  // namespace stepgraph

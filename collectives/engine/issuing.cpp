@@ -48,7 +48,8 @@ std::shared_ptr<Site> Engine::add_site(const Operation& operation, bool captured
     site.operation = stock->kind();
     site.description = stock->str();
     site.bytes = stock->bytes();
-    site.whole_group = true;
+    site.whole_group = !stock->has_messages();
+    site.peers = stock->peers();
   }
   for (const Transfer& transfer : operation.transfers) {
     if (is_point_to_point(transfer.kind)) site.peers.push_back(transfer.peer);

@@ -21,6 +21,7 @@
 #include "stepgraph/graphs/run/stepwise.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/kernels/matmul.h"
+#include "stepgraph/support/environment.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/text.h"
 
@@ -323,6 +324,7 @@ class Compilation {
     plan.program = optimised(settings.bucket_bytes, room);
     StreamOptions streams = settings.streams;
     if (on_gpu() && may_run_faulty_matmul(plan.program)) streams.max_streams = 1;
+    streams.overlaps_communicators = on_gpu() && nccl_orders_launches();
     plan.schedule = schedule_streams(plan.program, streams);
     plan.schedule.room = room;
     bind_storages(context_, *variant_);

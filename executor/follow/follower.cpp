@@ -30,7 +30,7 @@ constexpr size_t least_worth_a_graph = 16;       // calls, before one that is ne
 
 thread_local Follower* current_follower = nullptr;
 std::vector<Follower*> followers_in_calls;  // under the tapes' lock
-void (*while_waiting)(const std::function<void()>&) = [](const std::function<void()>& wait) {
+void (*run_while_waiting)(const std::function<void()>&) = [](const std::function<void()>& wait) {
   wait();
 };
 
@@ -129,7 +129,11 @@ bool Follower::can_call() const {
 }
 
 void Follower::set_while_waiting(void (*run)(const std::function<void()>&)) {
-  while_waiting = run;
+  run_while_waiting = run;
+}
+
+void Follower::while_waiting(const std::function<void()>& wait) {
+  run_while_waiting(wait);
 }
 
 // One for all followers, since they may share tensors.
@@ -171,6 +175,7 @@ void Follower::call(const std::function<void()>& step, std::span<const at::Tenso
     }
     const auto count = c10::make_scope_exit([&] { count_call(); });
     while_waiting([&] {
+      stock_.end_call();
       flush();
       if (stream_) enter_stream();
     });
@@ -267,7 +272,11 @@ void Follower::move_to(c10::Device gpu) {
 
 void Follower::flush(Flush how) {
   const auto lock = lock_tapes();
-  if (tape_.empty()) return;
+  if (!tape_.empty()) run_tape(how);
+  stock_.after_tape();
+}
+
+void Follower::run_tape(Flush how) {
   const DispatchHook::Suspend unseen;
   const TapeStreams streams = std::exchange(streams_, {});
   const auto stream = !streams.empty() && callers_stream_ ? callers_stream_ : stream_;
@@ -374,6 +383,7 @@ void Follower::before_wait(std::string_view what) {
   if (follower == nullptr || !DispatchHook::active()) return;
   ++follower->course_.waits;
   follower->split(what, "Move it out of the step.");
+  follower->stock_.begin_all();
   follower->stream_captures_ = follower->stream_.has_value();  // so that the next call asks
 }
 
@@ -386,6 +396,7 @@ void Follower::run_waiting_work(std::string_view what, HostHooks::Next next) {
   }
   if (next == HostHooks::Next::collective) ++follower->course_.waits;
   follower->flush();
+  follower->stock_.begin_all();
   follower->note_break(what);
   follower->stay_eager({Reason::Kind::stays_eager, current_line(), std::string(what),
                         "The work before and after it still runs as graphs.", 1});
@@ -410,8 +421,8 @@ UpdateGuard Follower::guard_for(at::TensorList parameters) {
     if (!gates_.defined()) gates_ = UpdateGuard::make_gates(device());
     return gates_;
   };
-  return UpdateGuard::of_call(gates, parameters, has_stock_ranks_ && device().is_cpu(),
-                              stock_gate_.lock().get());
+  return UpdateGuard::of_call(gates, parameters, stock_.has_cpu_ranks() && device().is_cpu(),
+                              stock_.watcher().get());
 }
 
 int64_t Follower::add_part(AsIsFunction function) {
@@ -490,7 +501,11 @@ int64_t Follower::whole_steps() {
   } catch (const CollectiveError&) {
     // Ignore it: what counts is what it has left.
   }
-  const Damage damage = has_any_communicator_failed() ? recover() : history_.damage();
+  // A collective that fails eagerly only leaves its call unfinished.
+  const bool has_failed =
+      has_any_communicator_failed() ||
+      (history_.is_open() && current() != this && (stock_.has_cpu_ranks() || stock_.watcher()));
+  const Damage damage = has_failed ? recover() : history_.damage();
   if (!damage.torn.empty()) throw Error(damage.str());
   return damage.whole_steps;
 }

@@ -21,6 +21,7 @@
 #include "stepgraph/executor/follow/rank_agreement.h"
 #include "stepgraph/executor/follow/rehearsal.h"
 #include "stepgraph/executor/follow/segment_cache.h"
+#include "stepgraph/executor/follow/stock_calls.h"
 #include "stepgraph/executor/follow/tape.h"
 #include "stepgraph/executor/follow/tape_streams.h"
 #include "stepgraph/executor/launch/recovery.h"
@@ -31,7 +32,6 @@
 namespace stepgraph {
 
 class Part;
-struct StockCollective;
 
 class Follower {
  public:
@@ -84,8 +84,7 @@ class Follower {
   void note_order(c10::cuda::CUDAStream stream, cudaEvent_t event, std::shared_ptr<void> owner);
   /// The current stream is about to be used. False if the step is capturing it.
   bool enter_stream();
-  /// From now on the collectives of torch.distributed run at their turn.
-  void keep_stock_collectives_eager() { has_messages_ = true; }
+  StockCalls& stock_calls() { return stock_; }
 
   /// Lets a host language give up its own lock while a thread waits for another's tape.
   static void set_while_waiting(void (*run)(const std::function<void()>&));
@@ -144,17 +143,16 @@ class Follower {
  private:
   friend class Part;
   friend class PartRecorder;
+  friend class StockCalls;
   class CallScope;
   using Stack = std::vector<c10::IValue>;
-  struct Request;
 
   static std::unique_lock<std::recursive_mutex> lock_tapes();
+  static void while_waiting(const std::function<void()>& wait);
   static void run_waiting_work(std::string_view what, HostHooks::Next next);
   static void before_pointer(const c10::StorageImpl* storage);
 
   void on_call(Request& request);
-  void take_stock_collective(Request& request);
-  bool can_put_off(const StockCollective& collective);
   bool take_stream_of_use(Request& request);
   bool take_storage_call(Request& request);
   bool take_uploads(Request& request);
@@ -173,6 +171,7 @@ class Follower {
   void move_to(c10::Device gpu);
   enum class Flush : uint8_t { plainly, before_new_call, to_throw };
   void flush(Flush how = Flush::plainly);
+  void run_tape(Flush how);
   void split(std::string_view what, std::string_view advice);
   void note_break(std::string_view what);
   void stay_eager(const Reason& reason);
@@ -202,9 +201,7 @@ class Follower {
   int64_t eager_in_a_row_ = 0;
   int64_t mostly_eager_in_a_row_ = 0;
   bool has_warned_ = false;
-  bool has_stock_ranks_ = false;  // it has called torch.distributed on the CPU
-  bool has_messages_ = false;     // it has sent, received or coalesced with torch.distributed
-  std::weak_ptr<Communicator> stock_gate_;  // of the NCCL group with peers that it used last
+  StockCalls stock_{*this};
   std::optional<std::string> warning_;
   std::atomic<bool> timing_;
   int64_t handles_ = 0;

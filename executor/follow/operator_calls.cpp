@@ -92,6 +92,7 @@ void Follower::on_call(Request& request) {
     if (fakes.any) return run_eagerly(request, "on a fake tensor");
     return DispatchHook::call_subclass(request.op, request.stack);
   }
+  if (stock_.has_put_off()) stock_.before(request);
   switch (facts.kind) {
     case Kind::literal:
       if (const at::Tensor& made = request.stack.back().toTensor(); is_plain_tensor(made))
@@ -104,11 +105,12 @@ void Follower::on_call(Request& request) {
       if (is_on_tape(request)) split(facts.name, "Make the tensor in its final size.");
       return request.run();
     case Kind::host: {
+      const StockCalls::Functional inside(stock_, has_trait(facts.name, Trait::calls_collectives));
       const DispatchHook::Resume seen;
       return request.run();
     }
     case Kind::stock:
-      return take_stock_collective(request);
+      return stock_.take(request);
     case Kind::foreign:
       // On the CPU nothing tells whether its shapes depend on values.
       if (device().is_cuda()) break;
@@ -158,6 +160,9 @@ void Follower::on_call(Request& request) {
       return run_eagerly(request, known->why);
     case KnownCall::Kind::waits:
       if (known->learnt_in == call_number_ && (call_number_ == 1 || tape_.empty()))
+        return run_new(request, known);
+      // This call's tape will run inside DistributedDataParallel's reducer, which an error breaks.
+      if (call_number_ == 2 && facts.checks_values && stock_.has_cpu_ranks())
         return run_new(request, known);
       if (draws_unaligned(*known, *description))
         return run_eagerly(request, "on a tensor that is not aligned");

@@ -276,7 +276,8 @@ std::optional<Part::Results> Part::append(Follower& follower,
                                           std::span<const at::Tensor> arguments) {
   const auto lock = Follower::lock_tapes();
   if ((!checks_.empty() || !draws_.empty()) && follower.recorders_ > 0)
-    return std::nullopt;  // those need to see them
+    return std::nullopt;                                   // those need to see them
+  if (follower.stock_.has_put_off()) return std::nullopt;  // which has to see each call
   if (runs_alone_ && follower.tape_.empty() && (device_.is_cpu() || follower.enter_stream())) {
     if (std::optional<Results> results = launch(follower, arguments)) {
       follower.course_.taped += static_cast<int64_t>(length());

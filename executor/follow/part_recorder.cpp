@@ -12,6 +12,8 @@ struct Obstacle {
   const char* what;
 };
 
+constexpr const char* work_under_way = "a call of torch.distributed that is under way";
+
 int64_t version_of(const at::Tensor& tensor) {
   return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
 }
@@ -34,6 +36,7 @@ PartRecorder::PartRecorder(Follower& follower, const std::vector<at::Tensor>& ar
       draws_(follower.host_work_.draws().size()),
       outer_answer_(std::exchange(follower.earliest_answer_, std::numeric_limits<size_t>::max())),
       hooks_(std::move(hooks)) {
+  if (follower.stock_.has_put_off()) obstacle_ = work_under_way;
   ++follower.recorders_;
   follower.host_work_.begin_part();
   follower.recorded_since_ = mark_.entries;
@@ -215,6 +218,7 @@ std::variant<std::shared_ptr<Part>, Reason> PartRecorder::finish(
   follower_.has_parts_ = follower_.has_parts_ || !results.saved.empty();
   try {
     if (obstacle_ != nullptr) throw Obstacle{obstacle_};
+    if (follower_.stock_.has_put_off()) throw Obstacle{work_under_way};
     if (follower_.earliest_answer_ < mark_.entries) throw Obstacle{"a read of an earlier constant"};
     if (part_->modes_.is_observed || part_->modes_ != Modes::current())
       throw Obstacle{"a mode of torch's that is on, or that stays changed"};

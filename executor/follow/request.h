@@ -8,10 +8,10 @@
 
 namespace stepgraph {
 
-struct Follower::Request {
+struct Request {
   const c10::OperatorHandle& op;
   c10::DispatchKeySet keys;
-  Stack& stack;
+  std::vector<c10::IValue>& stack;
   const OperatorFacts& facts;
   bool has_resolved = false;  ///< its lazily conjugated tensors
 

@@ -26,6 +26,7 @@ void fill_with_own_values(const at::Tensor& output, const at::Tensor& input) {
 
 void stock_collective_kernel(at::TensorList written, at::TensorList read, std::string_view name,
                              int64_t group, at::IntArrayRef words) {
+  if (name.empty()) return;
   const StockCollective collective{written.vec(), read.vec(), std::string(name), group,
                                    words.vec()};
   const bool on_gpu = collective.device().is_cuda();
@@ -35,7 +36,8 @@ void stock_collective_kernel(at::TensorList written, at::TensorList read, std::s
   }
   if (DryRun* dry_run = DryRun::current(); dry_run != nullptr && on_gpu)
     dry_run->use(StockGroups::find(group)->id()).bytes += collective.bytes();
-  if (!read.empty() || name == "c10d::scatter_") {
+  const bool receives = name == "c10d::scatter_" || collective.has_messages();
+  if (!read.empty() || receives) {
     for (const at::Tensor& output : written)
       fill_with_own_values(output, read.empty() ? output.new_empty({0}) : read[0]);
   }

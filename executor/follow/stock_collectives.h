@@ -1,13 +1,14 @@
 // The operator that stands for a collective of torch.distributed on a tape and in a plan.
 #pragma once
 
+#include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/torch_compat/distributed.h"
 
 namespace stepgraph {
 
-inline constexpr std::string_view stock_collective_op = "stepgraph::distributed_";
+using own_calls::stock_collective_op;
 
-/// Runs it as that operator, where a follower sees it.
+/// Runs it as that operator, where a follower sees it. Without a name it only takes its tensors.
 void call_as_operator(const StockCollective& collective);
 
 /// While it lives, that operator reaches no other rank from this thread. What it would receive is

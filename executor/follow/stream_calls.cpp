@@ -26,7 +26,7 @@ bool Follower::enter_stream() {
 // A tape waits for all its streams. One of them may be waiting for a message that another rank
 // sends only once it has that tape's results.
 bool Follower::can_order(c10::cuda::CUDAStream stream) const {
-  return stream.device() == device() && !is_capturing(stream.stream()) && !has_messages_ &&
+  return stream.device() == device() && !is_capturing(stream.stream()) && !stock_.has_messages() &&
          Communicator::oldest_own() == nullptr;
 }
 

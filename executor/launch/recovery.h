@@ -43,6 +43,7 @@ class CallHistory {
   void begin_call();
   /// Unless it has thrown.
   void end_call();
+  bool is_open() const { return is_open_; }
   /// For one that has done nothing.
   void take_back_call();
 

@@ -1,13 +1,16 @@
 #include "stepgraph/graphs/plan/schedule.h"
 
 #include <algorithm>
+#include <map>
 #include <random>
+#include <utility>
 
 #include <fmt/format.h>
 
 #include "stepgraph/graphs/plan/cost.h"
 #include "stepgraph/graphs/plan/custom.h"
 #include "stepgraph/graphs/plan/progress.h"
+#include "stepgraph/graphs/program/collectives.h"
 #include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
@@ -15,16 +18,16 @@ namespace {
 
 constexpr int main_stream = 0;
 constexpr int comm_stream = 1;
-constexpr int first_side_stream = 2;
 constexpr std::string_view background_name = "background";
 
 // Keeps the critical path alone on the main stream, and spreads the rest over side streams. In a
 // graph a stream is only a chain of edges, so the best one for a node adds no edge at all.
 class Spreader {
  public:
-  Spreader(const Program& program, const Edges& before, const Schedule& schedule,
+  Spreader(const Program& program, const Edges& before, const Schedule& schedule, int first_side,
            std::vector<double> measured)
       : before_(before),
+        first_side_(first_side),
         costs_(std::move(measured)),
         tails_(schedule.streams.size(), -1),
         finish_(before.size()) {
@@ -56,8 +59,8 @@ class Spreader {
     Progress ended = progress.origin();
     for (const int earlier : before_[node]) advance(ended, progress.after(earlier));
     int free = -1;  // of the streams that this node waits for anyway, the one used last
-    int soonest = first_side_stream;
-    for (int stream = first_side_stream; stream < side_end_; ++stream) {
+    int soonest = first_side_;
+    for (int stream = first_side_; stream < side_end_; ++stream) {
       if (ended[stream] >= tails_[stream] && (free < 0 || tails_[stream] > tails_[free])) {
         free = stream;
       }
@@ -67,6 +70,7 @@ class Spreader {
   }
 
   const Edges& before_;
+  int first_side_;
   std::vector<double> costs_;
   std::vector<bool> critical_;
   std::vector<int> tails_;
@@ -75,15 +79,37 @@ class Spreader {
 };
 
 // Blocks of one priority start in turn, so a long call would hold up any other that had its own.
-void make_room_for_background(const Program& program, Schedule& schedule) {
+void make_room_for_background(const Program& program, int first_side, Schedule& schedule) {
   const int last = static_cast<int>(schedule.streams.size()) - 1;
-  if (last == first_side_stream || std::ranges::none_of(program.nodes, is_background)) return;
+  if (last == first_side || std::ranges::none_of(program.nodes, is_background)) return;
   for (NamedStream& stream : schedule.streams) {
     stream.priority = stream.priority == Priority::low ? Priority::normal : Priority::high;
   }
   schedule.streams.back() = {std::string(background_name), Priority::low};
   for (size_t node = 0; node < program.nodes.size(); ++node) {
     if (is_background(program.nodes[node])) schedule.stream_of[node] = last;
+  }
+}
+
+// Each communicator's collectives are a chain on a stream. A gate stands in all chains.
+void part_communicators(const Program& program, Priority priority, Edges& before,
+                        Schedule& schedule) {
+  std::map<CommunicatorKey, int> last_of;
+  int last_gate = -1;
+  for (int node = 0; node < std::ssize(program.nodes); ++node) {
+    if (program.nodes[node].effect != Effect::collective) continue;
+    if (last_gate >= 0) before[node].push_back(last_gate);
+    const std::optional<CommunicatorKey> own = communicator_of(program.nodes[node]);
+    if (!own) {
+      for (const auto& [communicator, last] : last_of) before[node].push_back(last);
+      last_gate = node;
+    } else if (const auto [last, is_new] = last_of.try_emplace(*own, node); !is_new) {
+      before[node].push_back(last->second);
+      schedule.stream_of[node] = schedule.stream_of[std::exchange(last->second, node)];
+    } else if (last_of.size() > 1) {
+      schedule.stream_of[node] = static_cast<int>(schedule.streams.size());
+      schedule.streams.push_back({fmt::format("{}{}", comm_stream_name, last_of.size()), priority});
+    }
   }
 }
 
@@ -127,23 +153,27 @@ Schedule schedule_streams(Program& program, const StreamOptions& options) {
   }
   Schedule schedule{.streams = {{std::string(main_stream_name), Priority::normal},
                                 {std::string(comm_stream_name), options.comm_priority}}};
-  Edges before = dependencies(program);
   const bool custom = options.topology == Topology::custom;
+  const bool overlaps =
+      options.overlaps_communicators && !custom && options.topology != Topology::serial;
+  Edges before = dependencies(program, !overlaps);
   if (custom) apply_orderings(program, before, options.orderings, schedule);
   for (const Node& node : program.nodes) {
     const bool apart = node.effect == Effect::collective && options.topology != Topology::serial;
     schedule.stream_of.push_back(apart ? comm_stream : main_stream);
   }
+  if (overlaps) part_communicators(program, options.comm_priority, before, schedule);
   if (custom) apply_placements(program, options, schedule);
 
   std::optional<Spreader> spreader;
   if ((options.topology == Topology::parallel || options.topology == Topology::measured) &&
       options.max_streams > 1) {
+    const auto first_side = static_cast<int>(schedule.streams.size());
     for (int side = 1; side < options.max_streams; ++side) {
       schedule.streams.push_back({fmt::format("side{}", side), options.side_priority});
     }
-    make_room_for_background(program, schedule);
-    spreader.emplace(program, before, schedule, options.call_microseconds);
+    make_room_for_background(program, first_side, schedule);
+    spreader.emplace(program, before, schedule, first_side, options.call_microseconds);
   }
 
   schedule.waits.resize(program.nodes.size());

@@ -69,6 +69,10 @@ struct StreamOptions {
   // `parallel` reads these, and `measured` chooses them.
   Priority side_priority = Priority::low;
   std::vector<double> call_microseconds;  ///< by node, in place of estimates
+
+  /// Each communicator gets a stream of its own. The compiler sets it where NCCL itself starts all
+  /// collectives in the order of their capture, since otherwise two of them can deadlock.
+  bool overlaps_communicators = false;
 };
 
 }  // namespace stepgraph

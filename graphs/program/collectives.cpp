@@ -21,6 +21,16 @@ int64_t growth_of(const Node& node) {
 
 }  // namespace
 
+std::optional<CommunicatorKey> communicator_of(const Node& node) {
+  if (node.effect != Effect::collective || node.op == own_calls::Gate::op) return std::nullopt;
+  // In each of the operators it is the first plain number.
+  for (const Argument& argument : node.arguments) {
+    if (const auto* number = argument.get<int64_t>())
+      return CommunicatorKey(node.op == own_calls::stock_collective_op, *number);
+  }
+  return std::nullopt;
+}
+
 bool is_gather(const Node& node) {
   return growth_of(node) > 0;
 }

@@ -1,9 +1,15 @@
-// The collectives that sharding is made of, be they a Communicator's or torch.distributed's.
+// What the compiler knows of a collective, be it a Communicator's or one of torch.distributed.
 #pragma once
 
 #include "stepgraph/graphs/program/program.h"
 
 namespace stepgraph {
+
+/// Whether it is torch's, and its number.
+using CommunicatorKey = std::pair<bool, int64_t>;
+
+/// Nothing for a gate, which stands behind all communicators, or for a call that is no collective.
+std::optional<CommunicatorKey> communicator_of(const Node& node);
 
 /// A collective that writes more than it reads, as an all-gather does.
 bool is_gather(const Node& node);

@@ -77,6 +77,8 @@ inline constexpr std::string_view sum_squares_op = "stepgraph::sum_squares";
 inline constexpr std::string_view as_is_op = "stepgraph::as_is";
 inline constexpr std::string_view advance_op = "stepgraph::advance_";
 inline constexpr std::string_view count_step_op = "stepgraph::count_step_";
+/// A collective of torch.distributed.
+inline constexpr std::string_view stock_collective_op = "stepgraph::distributed_";
 inline constexpr std::string_view all_gather_op = "stepgraph::all_gather_";
 /// (tensor): the end and the start of a storage's memory. Neither becomes a node.
 inline constexpr std::string_view free_storage_op = "stepgraph::free_storage";

@@ -113,7 +113,7 @@ std::vector<Access> accesses(const Node& node) {
   return mapped(writes, [](const auto& entry) { return Access{entry.first, entry.second}; });
 }
 
-std::vector<std::vector<int>> dependencies(const Program& program) {
+std::vector<std::vector<int>> dependencies(const Program& program, bool chains_collectives) {
   struct Users {
     int writer = -1;
     std::vector<int> readers;    // since that write
@@ -145,7 +145,7 @@ std::vector<std::vector<int>> dependencies(const Program& program) {
         user.readers.push_back(index);
       }
     }
-    if (node.effect != Effect::none) {
+    if (node.effect != Effect::none && (chains_collectives || node.effect != Effect::collective)) {
       const auto [last, first] = last_with_effect.try_emplace(node.effect, index);
       if (!first) before.push_back(last->second);
       last->second = index;

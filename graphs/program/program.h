@@ -176,6 +176,7 @@ struct Access {
 std::vector<Access> accesses(const Node& node);
 
 /// For each node, the earlier nodes that must end before it starts, in ascending order.
-std::vector<std::vector<int>> dependencies(const Program& program);
+/// Without `chains_collectives`, the caller sees to the order that their effect asks for.
+std::vector<std::vector<int>> dependencies(const Program& program, bool chains_collectives = true);
 
 }  // namespace stepgraph

@@ -129,7 +129,7 @@ void bind_follower(py::module_& module) {
       .def("enter_stream",
            [](Follower& self) { as_in_eager([&] { released([&] { self.enter_stream(); }); }); })
       .def("order_streams", &order_streams_in_step)
-      .def("keep_stock_collectives_eager", &Follower::keep_stock_collectives_eager)
+      .def("has_messages", [](Follower& self) { return self.stock_calls().has_messages(); })
       .def("with_handle",
            [](Follower& self, const py::function& call) {
              return self.with_handle([&] {

@@ -90,7 +90,7 @@ def gpu_backends_of(group: Any) -> list[Any]:
     return [group._get_backend(each) for each in group._device_types if each.type == "cuda"]
 
 
-START_COALESCING = "_start_coalescing"
+START_COALESCING, END_COALESCING = "_start_coalescing", "_end_coalescing"
 
 
 def of_c(names: str) -> list[Any]:

@@ -45,9 +45,14 @@ def wait_after_tape() -> None:
 
     def wait(work: Any, *arguments: Any, **options: Any) -> Any:
         follower = _native.following()
-        if follower and follower.device().type == "cuda":
+        on_gpu = follower and follower.device().type == "cuda"
+        if follower and on_gpu:
             follower.enter_stream()
-        elif follower and not work.is_completed():
+        if (
+            follower
+            and (not on_gpu or follower.has_messages())
+            and not (_native.is_put_off(work) or work.is_completed())
+        ):
             _native.before_wait("a wait for other ranks")
         return original(work, *arguments, **options)
 

@@ -16,7 +16,7 @@ def dtensor_class() -> Any:
 
 
 def are_laid_out_alike(rows: Sequence[Sequence[Any]], kind: Any) -> bool:
-    """Each row has a weight, and then its gradient and its moments."""
+    """Each row has a weight, and then its gradient and its moments. Some have no DTensor."""
     return all(
         all(
             type(each) is kind
@@ -25,6 +25,7 @@ def are_laid_out_alike(rows: Sequence[Sequence[Any]], kind: Any) -> bool:
         )
         and not any(each.is_partial() for each in row[0].placements)
         for row in rows
+        if kind in map(type, row)
     )
 
 
@@ -39,12 +40,14 @@ def update_group(
 ) -> bool:
     """False if torch has to do it."""
     kind = dtensor_class()
-    if kind is None or not parameters or type(parameters[0]) is not kind:
+    if kind is None or kind not in map(type, parameters):
         return _native.update_group(name, settings, parameters, gradients, moments, steps, *scaling)
     rows = list(zip(parameters, gradients, *moments, strict=True))
     if any(each is not None for each in scaling) or not are_laid_out_alike(rows, kind):
         return False
-    shards = [list(map(torch_compat.local_tensor, row)) for row in rows]
+    shards = [
+        list(map(torch_compat.local_tensor, row) if type(row[0]) is kind else row) for row in rows
+    ]
     own = [index for index, row in enumerate(shards) if row[0].numel() > 0]
     if not own:
         return False
@@ -55,5 +58,5 @@ def update_group(
         name, settings, weights, own_gradients, own_moments, own_steps, *scaling
     ):
         return False
-    torch.autograd.graph.increment_version(parameters)
+    torch.autograd.graph.increment_version([each for each in parameters if type(each) is kind])
     return True

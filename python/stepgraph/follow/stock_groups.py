@@ -23,12 +23,16 @@ def announce(holder: Any, name: str, backends_of: Callable[[Any], list[Any]]) ->
     setattr(holder, name, end)
 
 
-def start_coalescing(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """NCCL launches what follows as one group, and another rank may not be in a compiled step."""
-    _native.before_wait("a group of collectives")
-    if follower := _native.following():
-        follower.keep_stock_collectives_eager()
-    return original(*arguments, **options)
+def start_coalescing(original: Callable[..., None], group: Any, device_type: torch.device) -> None:
+    """NCCL launches what follows as one. A batch of messages is one call on the tape."""
+    follower = _native.following()
+    if not (follower and _native.open_batch(follower, group, device_type)):
+        original(group, device_type)
+
+
+def end_coalescing(original: Callable[..., Any], group: Any, device_type: torch.device) -> Any:
+    follower = _native.following()
+    return (follower and _native.close_batch(follower)) or original(group, device_type)
 
 
 @functools.cache
@@ -40,4 +44,5 @@ def install() -> None:
             if name in vars(holder):
                 announce(holder, name, lambda backend: [backend])
     replace(group, torch_compat.START_COALESCING, start_coalescing)
+    replace(group, torch_compat.END_COALESCING, end_coalescing)
     _native.enable_stock_groups()

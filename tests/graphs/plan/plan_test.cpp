@@ -65,6 +65,25 @@ TEST(Schedule, FollowsTheTopology) {
   EXPECT_EQ(parallel.schedule.streams[parallel.schedule.stream_of[3]].priority, Priority::low);
 }
 
+TEST(Schedule, OverlapsCommunicatorsOnlyIfToldAndJoinsThemAtAGate) {
+  const Program program = parse_program(R"(
+    outside %0 8
+    outside %1 8
+    outside %2 8
+    outside %3 16
+    stepgraph::all_reduce_([%0!:f32[2]], "sum", 0) collective
+    stepgraph::distributed_([%1!:f32[2]], [], "c10d::allreduce_", 0, [1]) collective
+    stepgraph::all_reduce_([%2!:f32[2]], "sum", 0) collective
+    stepgraph::gate_(%3!:i64[2], [0, 1]) collective
+    stepgraph::all_reduce_([%2!:f32[1]], "sum", 7) collective)");
+  EXPECT_THAT(stream_names(make_plan(program, {})), testing::Each("comm"));
+  for (const Topology topology : {Topology::overlap, Topology::parallel}) {
+    const Plan plan = make_plan(program, {.topology = topology, .overlaps_communicators = true});
+    EXPECT_THAT(stream_names(plan), ElementsAre("comm", "comm2", "comm", "comm", "comm3"));
+    EXPECT_EQ(plan.schedule.waits, (Edges{{}, {}, {}, {1}, {3}}));
+  }
+}
+
 TEST(Schedule, MovesWorkBehindWhatItIsToldToFollow) {
   const Plan plan = make_plan(two_branches(), custom({{"long", "bucket.0"}, {"ghost", "long"}}));
   std::vector<std::string> scopes;

@@ -34,6 +34,10 @@ def test_stock_distributed_training_equals_eager(passes):
     assert passes("stock_ranks.py")
 
 
+def test_messages_and_late_waits_equal_eager(passes):
+    assert passes("stock_messages.py")
+
+
 def test_a_stalled_rank_leaves_a_whole_step(passes):
     assert passes("stalled_rank.py")
 
