@@ -151,12 +151,15 @@ WorkPointer StockCalls::close_batch() {
 // The Work may outlive the follower, but not while the call is still put off.
 WorkPointer StockCalls::work_for(std::shared_ptr<PutOff> call) {
   return stepgraph::put_off([this, call = std::move(call)](Demand demand) {
-    if (const auto lock = Follower::lock_tapes(); !call->work) meet(*call, demand);
-    if (Follower* follower = Follower::current(); follower != nullptr && call->has_begun) {
-      // The other rank may be waiting for something on the tape.
-      Follower::before_wait("a wait for other ranks");
-      follower->stock_.may_wait_unseen_ |= demand == Demand::future;
-    }
+    // Python holds its lock in some of a Work's methods, and Gloo's threads need it.
+    Follower::while_waiting([&] {
+      if (const auto lock = Follower::lock_tapes(); !call->work) meet(*call, demand);
+      if (Follower* follower = Follower::current(); follower != nullptr && call->has_begun) {
+        // The other rank may be waiting for something on the tape.
+        Follower::before_wait("a wait for other ranks");
+        follower->stock_.may_wait_unseen_ |= demand == Demand::future;
+      }
+    });
     return call->work;
   });
 }

@@ -196,7 +196,8 @@ def a_wait_has_a_limit(compile):
 def a_future_has_gloos_value(compile):
     def step(x):
         work = dist.all_gather_into_tensor(x.new_empty(8), x, async_op=True)
-        return work.get_future().wait()
+        listed = dist.all_gather([x.clone(), x.clone()], x + 1, async_op=True)
+        return work.get_future().wait(), listed.get_future().wait()
 
     return feed(compile(step))
 
