@@ -12,6 +12,7 @@ cpp=(
   'Matmuls.*gpu' 'GpuMatmulAlgorithms.*'                                # cuBLASLt
   'Update.*gpu' 'GradientGuards.*gpu'                                   # the optimizers' kernels
   'Collectives.*gpu' 'DataParallel.Matches*gpu' 'Failures.*gpu'         # NCCL and the watchdog
+  'ParameterShards.*gpu' 'RanksCommand.VerifiesShardedP*gpu'            # sharded parameters
   'Feeding.*gpu' 'Jobs.*gpu'                                            # step files and streaming
 )
 python=(
