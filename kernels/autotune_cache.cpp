@@ -38,10 +38,10 @@ std::string gpu_platform(bool tf32_allowed) {
 
 }  // namespace
 
-AutotuneCache::AutotuneCache(bool on_gpu)
+AutotuneCache::AutotuneCache()
     : folder_(Environment::read().cache_folder),
-      platform_(fmt::format("autotune {} on {}\n", entry_version,
-                            on_gpu ? gpu_platform(is_tf32_allowed()) : "the CPU")) {}
+      platform_(
+          fmt::format("autotune {} on {}\n", entry_version, gpu_platform(is_tf32_allowed()))) {}
 
 std::optional<std::string> AutotuneCache::find(const std::string& key) const {
   const std::string whole = platform_ + key;

@@ -14,8 +14,8 @@ namespace stepgraph {
 
 class AutotuneCache {
  public:
-  /// For the current GPU, or else for the CPU.
-  explicit AutotuneCache(bool on_gpu = true);
+  /// For the current GPU.
+  AutotuneCache();
 
   std::optional<std::string> find(const std::string& key) const;
   void store(const std::string& key, const std::string& value) const;

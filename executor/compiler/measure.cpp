@@ -1,44 +1,29 @@
 #include "stepgraph/executor/compiler/measure.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/common/ranks.h"
 #include "stepgraph/executor/compiler/state.h"
 #include "stepgraph/executor/compiler/step_runs.h"
-#include "stepgraph/graphs/plan/search.h"
-#include "stepgraph/graphs/plan/timeline.h"
 #include "stepgraph/graphs/program/loop_ops.h"
 #include "stepgraph/graphs/program/own_calls.h"
-#include "stepgraph/graphs/program/text.h"
 #include "stepgraph/graphs/tensors/bridge.h"
-#include "stepgraph/kernels/autotune_cache.h"
-#include "stepgraph/support/checksum.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/median.h"
 #include "stepgraph/support/stopwatch.h"
 
 namespace stepgraph {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, topology, max_streams, side_priority, comm_priority,
-                                   bucket_bytes, measures_calls)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TimedCandidate, name, microseconds, chosen)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SearchResult, candidate, trials)
-
 namespace {
-
-using nlohmann::json;
 
 constexpr int most_replays = 250;  // in a burst
 constexpr double burst_seconds = 0.03;
 constexpr int bursts = 5;
+constexpr double worthwhile = 0.99;  // a later candidate has to win by more than noise
 
 // The storages that a call reads without writing them.
 std::set<const void*> storages_read(const Recording& recorded) {
@@ -110,27 +95,6 @@ class TrialRuns {
     return 1e6 * largest_of_ranks(median(times), communicators_);
   }
 
-  // This rank's microseconds for each node.
-  std::vector<double> time_calls(BuildSettings settings) const {
-    settings.timeline = true;
-    std::vector<std::vector<double>> samples;
-    with_runner(std::move(settings), [&] {
-      samples.resize(variant_.plan.program.nodes.size());
-      for (int burst = 0; burst < bursts; ++burst) {
-        replay(1);
-        const at::Tensor readings = variant_.bindings.clock.cpu();
-        const Timeline timeline = make_timeline(
-            variant_.plan, std::span(readings.const_data_ptr<int64_t>(), readings.numel()),
-            context_.device.is_cpu());
-        for (size_t node = 0; node < samples.size(); ++node) {
-          samples[node].push_back(
-              std::max(timeline.calls[node].time.length() - timeline.reading_us, 0.0));
-        }
-      }
-    });
-    return mapped(samples, median);
-  }
-
  private:
   struct Saved {
     at::Tensor tensor;
@@ -188,54 +152,6 @@ class TrialRuns {
   bool takes_one_step_;  // a later step on the same inputs might fail
 };
 
-SearchSpace search_space(const Program& recorded, const BuildSettings& given,
-                         const Communicators& communicators) {
-  const StreamOptions& streams = given.streams;
-  // Another bucket would add in another order.
-  const auto is_deterministic = [](const Node& node) { return node.math.deterministic; };
-  const bool keeps_buckets = std::ranges::none_of(recorded.nodes, own_calls::reduces_many) ||
-                             std::ranges::any_of(recorded.nodes, is_deterministic);
-  return {.given = {Topology::parallel, streams.max_streams, streams.side_priority,
-                    streams.comm_priority, given.bucket_bytes},
-          .has_collectives = !communicators.empty(),
-          .may_change_buckets = !on_any_rank(keeps_buckets, communicators)};
-}
-
-// Each node's time, by the size of buckets.
-using CallTimes = std::map<int64_t, std::vector<double>>;
-
-BuildSettings with_candidate(BuildSettings settings, const Candidate& candidate,
-                             const CallTimes& calls) {
-  settings.bucket_bytes = candidate.bucket_bytes;
-  StreamOptions& streams = settings.streams;
-  streams.topology = candidate.topology;
-  streams.max_streams = candidate.max_streams;
-  streams.side_priority = candidate.side_priority;
-  streams.comm_priority = candidate.comm_priority;
-  if (candidate.measures_calls) streams.call_microseconds = calls.at(candidate.bucket_bytes);
-  return settings;
-}
-
-// Returns the cache's entry: the result, and the calls' times for its size of buckets.
-json time_candidates(const TrialRuns& runs, const SearchSpace& space, const BuildSettings& given,
-                     const Communicators& communicators) {
-  CallTimes calls;
-  const Stopwatch watch;
-  const auto time = [&](const Candidate& candidate) {
-    if (candidate.measures_calls && !calls.contains(candidate.bucket_bytes)) {
-      BuildSettings serial = given;
-      serial.streams.topology = Topology::serial;
-      serial.bucket_bytes = candidate.bucket_bytes;
-      calls[candidate.bucket_bytes] = runs.time_calls(serial);
-    }
-    return runs.time_replay(with_candidate(given, candidate, calls));
-  };
-  const SearchResult result = search(space, time, [&] {
-    return !on_any_rank(watch.seconds() >= given.streams.budget_s, communicators);
-  });
-  return {{"result", result}, {"calls", calls[result.candidate.bucket_bytes]}};
-}
-
 }  // namespace
 
 Measured measure_topology(StepContext& context, Variant& variant, const BuildSettings& given,
@@ -247,28 +163,24 @@ Measured measure_topology(StepContext& context, Variant& variant, const BuildSet
   for (const auto& [id, use] : variant.uses) {
     if (use.takes_part) communicators.push_back(use.communicator);
   }
-  const SearchSpace space = search_space(variant.recorded.program, given, communicators);
-
-  const AutotuneCache cache(context.device.is_cuda());
-  std::string key = fmt::format(
-      "topology for {}, {} s, without {}, {}\n", json(space.given).dump(), given.streams.budget_s,
-      fmt::join(context.options.passes.disabled, " "), context.options.exclusive_weights);
-  for (const auto& group : communicators)
-    key += fmt::format("rank {} of {}\n", group->rank(), group->size());
-  key += to_text(variant.recorded.program);
-  const std::optional<std::string> found = cache.find(key);
-  json entry = found ? json::parse(*found) : json();
-  // Ranks may have other caches, so they compare what they remember.
-  const double checksum = crc32c(entry["result"].dump());
-  const bool differs = largest_of_ranks(checksum, communicators) != checksum;
-  if (on_any_rank(!found || differs, communicators)) {
-    entry = time_candidates(TrialRuns(context, variant, communicators, build), space, given,
-                            communicators);
-    cache.store(key, entry.dump());
+  const TrialRuns runs(context, variant, communicators, build);
+  const Stopwatch watch;
+  Measured best{given};
+  size_t chosen = 0;
+  for (const Topology topology : {Topology::parallel, Topology::serial, Topology::overlap}) {
+    if (topology == Topology::overlap && communicators.empty()) break;
+    BuildSettings candidate = given;
+    candidate.streams.topology = topology;
+    best.trials.push_back({std::string(name_of(topology)), runs.time_replay(candidate)});
+    if (best.trials.size() == 1 ||
+        best.trials.back().microseconds < worthwhile * best.trials[chosen].microseconds) {
+      chosen = best.trials.size() - 1;
+      best.settings = candidate;
+    }
+    if (on_any_rank(watch.seconds() >= given.streams.budget_s, communicators)) break;
   }
-  auto [candidate, trials] = entry["result"].get<SearchResult>();
-  const CallTimes calls{{candidate.bucket_bytes, entry["calls"].get<std::vector<double>>()}};
-  return {with_candidate(given, candidate, calls), std::move(trials)};
+  best.trials[chosen].chosen = true;
+  return best;
 }
 
 }  // namespace stepgraph

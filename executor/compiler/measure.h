@@ -1,4 +1,5 @@
-// The topology `measured`: times candidates on the step's own state, which it then puts back.
+// The topology `measured`: times the fixed topologies on the step's own state, which it then puts
+// back.
 #pragma once
 
 #include <functional>
@@ -10,7 +11,6 @@ namespace stepgraph {
 /// What a variant is built with.
 struct BuildSettings {
   StreamOptions streams;
-  int64_t bucket_bytes = 0;
   bool timeline = false;
   int slots = 0;
 };
@@ -23,8 +23,7 @@ struct Measured {
   std::vector<TimedCandidate> trials;
 };
 
-/// All ranks call it, and get the same but for the calls' times. The variant is left without a
-/// runner.
+/// All ranks call it, and get the same. The variant is left without a runner.
 Measured measure_topology(StepContext& context, Variant& variant, const BuildSettings& given,
                           const Build& build);
 

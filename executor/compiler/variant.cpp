@@ -77,7 +77,7 @@ class Compilation {
 
   std::unique_ptr<Variant> finish() && {
     const CompileOptions& options = context_.options;
-    Measured chosen{{options.streams, passes_.bucket_bytes, options.timeline, options.run_ahead}};
+    Measured chosen{{options.streams, options.timeline, options.run_ahead}};
     if (options.streams.topology == Topology::measured && !options.as_is) {
       chosen = measure_topology(context_, *variant_, chosen.settings,
                                 std::bind_front(&Compilation::build, this));
@@ -104,11 +104,10 @@ class Compilation {
   }
 
   // Builds until a replay gives what eager gives, and leaves out each pass that stands in the way.
-  void build_checked(BuildSettings settings) {
+  void build_checked(const BuildSettings& settings) {
     Checker checker(context_, *variant_, variant_->inputs);
     std::vector<std::string> notes;
     while (const std::optional<Comparison> failure = try_build(settings, checker, context_.arena)) {
-      settings.streams.call_microseconds.clear();  // they go by node
       const std::string pass = first_failing_pass(settings, checker, *failure);
       passes_.disabled.push_back(pass);
       notes.push_back(
@@ -288,12 +287,11 @@ class Compilation {
     std::cerr << "stepgraph: " + plan.schedule.notes.back() + "\n";
   }
 
-  Program optimised(int64_t bucket_bytes, std::optional<int64_t> room) const {
+  Program optimised(std::optional<int64_t> room) const {
     constexpr int64_t usual_workspaces = int64_t{64} << 20;  // only the survey tells
     const OnCompileStream on_compile_stream(context_.device);
     const Program& recorded = variant_->recorded.program;
     PassOptions options = passes_;
-    options.bucket_bytes = bucket_bytes;
     if (room && !options.room)
       options.room = *room - (on_gpu() ? std::min(usual_workspaces, *room / 2) : 0);
     if (on_gpu() && !options.target.time) options.target = gpu_target(context_.device);
@@ -321,7 +319,7 @@ class Compilation {
       return;
     }
     const std::optional<int64_t> room = this->room();
-    plan.program = optimised(settings.bucket_bytes, room);
+    plan.program = optimised(room);
     StreamOptions streams = settings.streams;
     if (on_gpu() && may_run_faulty_matmul(plan.program)) streams.max_streams = 1;
     streams.overlaps_communicators = on_gpu() && nccl_orders_launches();

@@ -24,15 +24,12 @@ constexpr std::string_view background_name = "background";
 // graph a stream is only a chain of edges, so the best one for a node adds no edge at all.
 class Spreader {
  public:
-  Spreader(const Program& program, const Edges& before, const Schedule& schedule, int first_side,
-           std::vector<double> measured)
+  Spreader(const Program& program, const Edges& before, const Schedule& schedule, int first_side)
       : before_(before),
         first_side_(first_side),
-        costs_(std::move(measured)),
+        costs_(mapped(program.nodes, estimate_microseconds)),
         tails_(schedule.streams.size(), -1),
         finish_(before.size()) {
-    if (costs_.size() != program.nodes.size())
-      costs_ = mapped(program.nodes, estimate_microseconds);
     std::vector<double> urgent = costs_;
     for (size_t node = 0; node < urgent.size(); ++node) {
       if (is_background(program.nodes[node])) urgent[node] = 0;
@@ -170,10 +167,10 @@ Schedule schedule_streams(Program& program, const StreamOptions& options) {
       options.max_streams > 1) {
     const auto first_side = static_cast<int>(schedule.streams.size());
     for (int side = 1; side < options.max_streams; ++side) {
-      schedule.streams.push_back({fmt::format("side{}", side), options.side_priority});
+      schedule.streams.push_back({fmt::format("side{}", side), Priority::low});
     }
     make_room_for_background(program, first_side, schedule);
-    spreader.emplace(program, before, schedule, first_side, options.call_microseconds);
+    spreader.emplace(program, before, schedule, first_side);
   }
 
   schedule.waits.resize(program.nodes.size());

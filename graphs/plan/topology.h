@@ -15,7 +15,7 @@ enum class Topology : uint8_t {
   overlap,   ///< one compute stream, and collectives on their own
   parallel,  ///< independent work on several streams, and collectives on their own
   custom,    ///< `overlap`, with the streams, placements and orders that the caller adds
-  measured,  ///< the fastest of several, as timed while compiling
+  measured,  ///< the fastest of the first three, as timed while compiling
 };
 
 constexpr std::string_view name_of(Topology topology) {
@@ -63,12 +63,8 @@ struct StreamOptions {
   std::vector<Placement> placements;
   std::vector<Ordering> orderings;
 
-  /// Seconds after which `measured` starts no further candidate, once it has timed the fixed ones.
+  /// Seconds after which `measured` starts no further candidate.
   double budget_s = 10;
-
-  // `parallel` reads these, and `measured` chooses them.
-  Priority side_priority = Priority::low;
-  std::vector<double> call_microseconds;  ///< by node, in place of estimates
 
   /// Each communicator gets a stream of its own. The compiler sets it where NCCL itself starts all
   /// collectives in the order of their capture, since otherwise two of them can deadlock.

@@ -12,7 +12,7 @@ import torch
 
 import stepgraph
 from stepgraph import _torch_version
-from training import ROOT, on_two_ranks, run_python
+from training import ROOT, on_ranks, run_python
 
 
 def test_a_replay_is_timed_and_calls_its_hook(device):
@@ -62,14 +62,14 @@ def test_waiting_lets_other_threads_run_and_ends_at_ctrl_c(gpu):
 
 def test_two_ranks(device):
     start = time.monotonic()
-    assert on_two_ranks(ROOT / "tests/python/two_ranks.py", device).count("passed") == 2
+    assert on_ranks(2, ROOT / "tests/python/two_ranks.py", device).count("passed") == 2
     assert (
         time.monotonic() - start < 200
     )  # well under the script's timeout, which Ctrl-C cuts short
 
 
 def test_all_buffers_start_as_the_first_ranks(device):
-    assert on_two_ranks(ROOT / "tests/python/two_ranks_buffers.py", device).count("passed") == 2
+    assert on_ranks(2, ROOT / "tests/python/two_ranks_buffers.py", device).count("passed") == 2
 
 
 def test_another_torch_is_refused():
@@ -80,7 +80,7 @@ def test_another_torch_is_refused():
 
 
 def test_the_all_reduce_sample():
-    assert "rank 1 has 8" in on_two_ranks(ROOT / "samples/all_reduce.py")
+    assert "rank 1 has 8" in on_ranks(2, ROOT / "samples/all_reduce.py")
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ def run_python(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
-def on_two_ranks(script, *arguments):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+def on_ranks(count, script, *arguments):
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={count}", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     run = run_python(*launch, script, *arguments, env=os.environ | {"STEPGRAPH_SHARE_GPU": "1"})
     assert run.returncode == 0, run.stdout + run.stderr

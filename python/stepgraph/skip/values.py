@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from stepgraph import torch_compat
+from stepgraph.follow.shards import dtensor_class
 from stepgraph.skip import harmless
 from stepgraph.skip.footprint import Unprovable
 from stepgraph.skip.reach import is_constant
@@ -142,6 +144,13 @@ class Template:
             return lambda tensors, containers: containers[place]
         if key in self._lasting or is_constant(value) or isinstance(value, type | Enum):
             return lambda tensors, containers: value
+        if kind is dtensor_class() and not (
+            value.requires_grad or vars(value) or key in self._made
+        ):
+            self._made.add(key)
+            make = torch_compat.maker_like(value)
+            shard = self._builder_of(torch_compat.local_tensor(value))
+            return lambda *given: make(shard(*given))
         if isinstance(value, Tensor):
             index = self._places.setdefault(key, len(self.tensors))
             if index == len(self.tensors):

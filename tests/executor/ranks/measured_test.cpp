@@ -1,7 +1,6 @@
 // The topology `measured`, on one rank and on two.
 #include <fmt/format.h>
 
-#include "stepgraph/support/environment.h"
 #include "stepgraph/tests/executor/ranks/learner.h"
 
 namespace stepgraph {
@@ -18,19 +17,11 @@ std::string candidates_of(const Executor& executor) {
   return text;
 }
 
-// The budget is part of what a choice is remembered by, so a new one is measured afresh.
-StreamOptions measured_afresh(int64_t salt) {
-  return {.topology = Topology::measured,
-          .budget_s = 1e3 + static_cast<double>(salt % 1'000'000'000)};
-}
-
-int64_t now() {
-  return std::chrono::system_clock::now().time_since_epoch().count();
-}
+const StreamOptions measured{.topology = Topology::measured, .budget_s = 1e3};
 
 DEVICE_SUITE(MeasuredTopology);
 
-TEST_P(MeasuredTopology, LeavesStateAndDrawsAsTheyWereAndIsRemembered) {
+TEST_P(MeasuredTopology, LeavesStateAndDrawsAsTheyWere) {
   const Tensor table = at::arange(3.0, device());
   const Tensor place = at::zeros({1}, at::dtype(at::kLong).device(device()));
   const Tensor total = at::zeros({4}, device());
@@ -39,7 +30,7 @@ TEST_P(MeasuredTopology, LeavesStateAndDrawsAsTheyWereAndIsRemembered) {
     place.add_(1);  // a fourth replay would reach past the table
     return x.add_(total).sum();
   };
-  const CompileOptions options{.streams = measured_afresh(now())};
+  const CompileOptions options{.streams = measured};
   const Tensor x = at::ones({4}, device());
   at::manual_seed(3);
   const Tensor draw = at::rand_like(x);
@@ -51,10 +42,10 @@ TEST_P(MeasuredTopology, LeavesStateAndDrawsAsTheyWereAndIsRemembered) {
 
   EXPECT_THAT(executor.explain(),
               testing::AllOf(testing::HasSubstr("Candidates: "), testing::HasSubstr("(chosen)"),
-                             testing::HasSubstr("by measured times")));
-  if (Environment::read().cache_folder) {
-    EXPECT_EQ(candidates_of(compile(step, {x}, options)), candidates_of(executor));
-  }
+                             testing::HasSubstr("serial")));
+  const Executor hurried =
+      compile(step, {x}, {.streams = {.topology = Topology::measured, .budget_s = 0}});
+  EXPECT_THAT(candidates_of(hurried), testing::MatchesRegex("parallel: [^\n]* true\n"));
   EXPECT_THAT(
       [&] { compile(step, {x}, {.streams = {.topology = Topology::measured, .budget_s = -1}}); },
       throws<InputError>("budget_s"));
@@ -65,9 +56,8 @@ TEST_P(MeasuredTopology, TakesNoSecondStepWhereThatCouldFail) {
   const Tensor count = at::zeros({1}, device());
   const auto looks_up = [&] { return table.index_select(0, count.add_(1).to(at::kLong)); };
   const auto asserts = [&] { at::_assert_async(count.add_(1) < 2); };
-  compile(asserts, {}, {.device = device(), .streams = measured_afresh(now())});
-  Executor executor =
-      compile(looks_up, {}, {.device = device(), .streams = measured_afresh(now())});
+  compile(asserts, {}, {.device = device(), .streams = measured});
+  Executor executor = compile(looks_up, {}, {.device = device(), .streams = measured});
   EXPECT_EQ(number(executor.replay().output()), 1);
 }
 
@@ -82,36 +72,27 @@ TEST(MeasuredTopologies, AgreeThroughGroupsThatOnlyOverlap) {
       }
       return sum;
     };
-    const StreamOptions streams =
-        measured_afresh(std::stoll(world.exchange(std::to_string(now()))[0]));
-    Executor executor = compile(step, {at::ones({1})}, {.streams = streams});
+    Executor executor = compile(step, {at::ones({1})}, {.streams = measured});
     const std::vector<std::string> all = world.exchange(candidates_of(executor));
     EXPECT_THAT(all, testing::Each(all[0]));
     EXPECT_EQ(number(executor.replay().output()), world.rank() == 0 ? 2 : 3);
   });
 }
 
-TEST_P(MeasuredTopology, IsTheSameOnAllRanksThoughOneRemembersAChoice) {
+TEST_P(MeasuredTopology, IsTheSameOnAllRanks) {
   on_group(2, device(), [](Communicator& group) {
-    const StreamOptions streams =
-        measured_afresh(std::stoll(group.exchange(std::to_string(now()))[0]));
-    const TemporaryFolder empty;
-    for (const bool forgets : {false, group.rank() == 1}) {
-      if (forgets) setenv("STEPGRAPH_CACHE", empty.path().c_str(), 1);
-      Learner learner(group);
-      Learner plain(group);
-      Executor executor = learner.compiled({.streams = streams});
-      const std::vector<std::string> all = group.exchange(candidates_of(executor));
-      EXPECT_EQ(all[0], all[1]);
-      EXPECT_THAT(all[0],
-                  testing::AllOf(testing::HasSubstr("overlap"), testing::HasSubstr("buckets of")));
-      const Tensor x = learner.batch();
-      executor.replay({x});
-      plain.step(x);
-      executor.synchronize();
-      EXPECT_TRUE(is_close(learner.all_weights(), plain.all_weights(), 1e-5));
-      EXPECT_EQ(learner.state(0).step(), 1);
-    }
+    Learner learner(group);
+    Learner plain(group);
+    Executor executor = learner.compiled({.streams = measured});
+    const std::vector<std::string> all = group.exchange(candidates_of(executor));
+    EXPECT_EQ(all[0], all[1]);
+    EXPECT_THAT(all[0], testing::HasSubstr("overlap"));
+    const Tensor x = learner.batch();
+    executor.replay({x});
+    plain.step(x);
+    executor.synchronize();
+    EXPECT_TRUE(is_close(learner.all_weights(), plain.all_weights(), 1e-5));
+    EXPECT_EQ(learner.state(0).step(), 1);
   });
 }
 

@@ -102,6 +102,18 @@ def the_step_accumulates_in_bfloat16_and_clips(compile):
     return learner.feed(compile(step), 12), whole(learner.model.parameters())
 
 
+@like_eager(ends="replayed")
+def the_step_returns_a_dtensor(compile):
+    learner = sharded()
+
+    def step(x, y):
+        learner.step(x, y)
+        return {"norm": nn.utils.clip_grad_norm_(learner.model.parameters(), 0.1)}
+
+    norms = [each["norm"] for each in learner.feed(compile(step), 12)]
+    return whole(norms), [str(each.placements) for each in norms]
+
+
 def split():
     learner = Learner(device)
     plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
@@ -115,6 +127,14 @@ def layers_are_split(compile):
     learner = split()
     results = learner.feed(compile(learner.step), 12)
     return results, whole(each.grad for each in learner.model.parameters())
+
+
+@like_eager(ends="replayed")
+def adam_has_split_and_plain_weights(compile):
+    learner = split()
+    learner.model.insert(0, nn.LayerNorm(5).to(device))
+    learner.optimizer = torch.optim.AdamW(learner.model.parameters(), 0.01, eps=1e-3, foreach=False)
+    return learner.feed(compile(learner.step), 12), learner.model[0].state_dict()
 
 
 @like_eager(ends="replayed")
@@ -155,7 +175,9 @@ def a_style_changes(compile):
 
 
 the_step_accumulates_in_bfloat16_and_clips()
+the_step_returns_a_dtensor()
 layers_are_split()
+adam_has_split_and_plain_weights()
 if device.type == "cpu":
     a_frozen_weights_gradient_is_cleared()
     old_gradients_are_kept_in_a_list()

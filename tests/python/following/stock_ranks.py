@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import parallel
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy, cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -164,22 +164,6 @@ def a_wait_at_the_store_after_a_collective(compile):
     return [run(torch.full((2,), float(number), device=device)) for number in range(8)]
 
 
-@program(ends="eager")
-def messages_round_a_collective(compile):
-    """On the CPU the first rank is in the collective while the second still waits for a message."""
-
-    def step(x):
-        total, got = x + 1, torch.zeros_like(x)
-        work = dist.all_reduce(total, async_op=True) if rank == 0 and x.is_cpu else None
-        if rank < 2:
-            dist.send(x * 2, 1) if rank == 0 else dist.recv(got, 0)
-        (work or dist.all_reduce(total, async_op=True)).wait()
-        return total + got
-
-    run = compile(step)
-    return [run(torch.full((2,), float(number), device=device)) for number in range(6)]
-
-
 class Recomputed(nn.Sequential):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)
@@ -207,6 +191,19 @@ def meet_a_bad_label(compile, learner):
 @program
 def replicas_that_meet_a_bad_label(compile):
     return meet_a_bad_label(compile, spread(DistributedDataParallel))
+
+
+@program
+def replicas_that_meet_a_bad_value_in_their_second_call(compile):
+    learner = spread(functools.partial(DistributedDataParallel, bucket_cap_mb=1e-5))
+    run = compile(
+        lambda x, y: learner.descend(binary_cross_entropy(learner.model(x).sigmoid(), y.sigmoid()))
+    )
+    first = learner.feed(run, 1)
+    if rank == 1 and device.type == "cpu":
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            run(*(each * torch.nan for each in learner.batch()))
+    return first, learner.train(run)
 
 
 @program

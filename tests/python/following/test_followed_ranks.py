@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from training import ROOT, on_two_ranks
+from training import ROOT, on_ranks
 
 FOLDER = ROOT / "tests/python/following"
 
@@ -19,7 +19,7 @@ def scripts_find_helpers(monkeypatch):
 
 @pytest.fixture
 def passes(device):
-    return lambda script: on_two_ranks(FOLDER / script, device).count("passed") == 2
+    return lambda script: on_ranks(2, FOLDER / script, device).count("passed") == 2
 
 
 def test_one_rank_meets_new_shapes_alone(passes):
@@ -36,6 +36,10 @@ def test_stock_distributed_training_equals_eager(passes):
 
 def test_messages_and_late_waits_equal_eager(passes):
     assert passes("stock_messages.py")
+
+
+def test_a_failed_wait_names_the_rank_and_counts_whole_steps():
+    assert on_ranks(3, FOLDER / "failed_stock_waits.py").count("passed") == 3
 
 
 def test_a_stalled_rank_leaves_a_whole_step(passes):
