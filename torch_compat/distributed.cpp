@@ -314,6 +314,7 @@ int64_t StockCollective::bytes() const {
 }
 
 WorkPointer StockCollective::ended_work() const {
+  if (has_messages() && written.size() == 1 && read.empty()) return ended(written, peers()[0]);
   // Gloo's result has each rank's part apart.
   const bool is_parted = name == "c10d::_allgather_base_" && device().is_cpu();
   return ended(is_parted ? written[0].chunk(group_numbered(group)->getSize()) : written);

@@ -11,7 +11,8 @@ namespace {
 
 class EndedWork final : public c10d::Work {
  public:
-  explicit EndedWork(std::vector<at::Tensor> tensors) : tensors_(std::move(tensors)) {
+  EndedWork(std::vector<at::Tensor> tensors, std::optional<int> source)
+      : tensors_(std::move(tensors)), source_(source) {
     if (!tensors_.empty() && tensors_[0].is_cuda())
       stream_ = c10::cuda::getCurrentCUDAStream(tensors_[0].device().index());
     finish();
@@ -32,6 +33,7 @@ class EndedWork final : public c10d::Work {
   }
 
   std::vector<at::Tensor> result() override { return tensors_; }
+  int sourceRank() const override { return source_ ? *source_ : c10d::Work::sourceRank(); }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
@@ -41,6 +43,7 @@ class EndedWork final : public c10d::Work {
 
  private:
   std::vector<at::Tensor> tensors_;
+  std::optional<int> source_;
   std::optional<c10::cuda::CUDAStream> stream_;
 };
 
@@ -92,8 +95,8 @@ class PutOffWork final : public c10d::Work {
 
 }  // namespace
 
-WorkPointer ended(std::vector<at::Tensor> tensors) {
-  return c10::make_intrusive<EndedWork>(std::move(tensors));
+WorkPointer ended(std::vector<at::Tensor> tensors, std::optional<int> source) {
+  return c10::make_intrusive<EndedWork>(std::move(tensors), source);
 }
 
 WorkPointer all_of(std::vector<WorkPointer> works) {

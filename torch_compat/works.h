@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -12,8 +13,9 @@ namespace stepgraph {
 
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
-/// One that has ended with these tensors, or that the current stream has waited for.
-WorkPointer ended(std::vector<at::Tensor> tensors);
+/// One that has ended with these tensors, or that the current stream has waited for. A receive has
+/// a `source`.
+WorkPointer ended(std::vector<at::Tensor> tensors, std::optional<int> source = {});
 
 /// One that waits for all of these. Some may be null.
 WorkPointer all_of(std::vector<WorkPointer> works);

@@ -60,11 +60,17 @@ bool StockCalls::can_tape(const StockCollective& collective) {
   return watcher != nullptr;
 }
 
+bool StockCalls::is_on_callers_stream() const {
+  return follower_.device().is_cpu() ||
+         (follower_.enter_stream() && follower_.stream_ == follower_.callers_stream_);
+}
+
 // On the caller's stream alone, since messages on several do not wait for each other.
 bool StockCalls::can_put_off(const StockCollective& collective) const {
-  const auto is_torchs = [](const at::Tensor& tensor) { return tensor.storage().resizable(); };
-  return all_tensors(collective, is_torchs) &&
-         (follower_.device().is_cpu() || follower_.stream_ == follower_.callers_stream_);
+  const auto can_wait = [&](const at::Tensor& tensor) {
+    return tensor.storage().resizable() && (tensor.is_contiguous() || !collective.has_messages());
+  };
+  return all_tensors(collective, can_wait) && is_on_callers_stream();
 }
 
 bool StockCalls::waits_with_messages() const {
@@ -117,12 +123,16 @@ void StockCalls::take(Request& request) {
   if (is_foreign_batch_open_) return follower_.run_eagerly(request, "of torch.distributed");
   if (puts_off)
     return StockCollective::answer(request.op, request.stack, work_for(put_off(*collective)));
-  tape_all();
+  tape_first(std::ssize(put_off_));
   tape(*collective);
   StockCollective::answer(request.op, request.stack, collective->ended_work());
 }
 
-std::shared_ptr<StockCalls::PutOff> StockCalls::put_off(const StockCollective& collective) {
+std::shared_ptr<StockCalls::PutOff> StockCalls::put_off(StockCollective collective) {
+  // The step may reshape its own handles meanwhile, or give them other data.
+  for (auto* tensors : {&collective.written, &collective.read}) {
+    for (at::Tensor& tensor : *tensors) tensor = tensor.tensor_data();
+  }
   if (!is_batch_open_) return put_off_.emplace_back(std::make_shared<PutOff>(collective));
   put_off_.back()->collective.add_messages(collective);
   return put_off_.back();
@@ -165,15 +175,18 @@ WorkPointer StockCalls::work_for(std::shared_ptr<PutOff> call) {
 }
 
 void StockCalls::meet(PutOff& call, Demand demand) {
-  const bool is_in_step = Follower::current() == &follower_ && DispatchHook::active();
+  const bool is_in_step =
+      Follower::current() == &follower_ && DispatchHook::active() && is_on_callers_stream();
   // DistributedDataParallel has waited for its futures by the end of backward.
   const bool may_meet_message = running_node() ? has_messages_in_backward_ : has_messages_;
   if (!is_in_step || is_batch_open_ || demand == Demand::other ||
       (demand == Demand::future && may_meet_message))
     return begin_all();
+  if (!waits_with_messages())
+    return tape_first(std::ranges::find(put_off_, &call, &std::shared_ptr<PutOff>::get) -
+                      put_off_.begin() + 1);
   call.is_awaited = true;
-  if (!waits_with_messages() || std::ranges::all_of(put_off_, &PutOff::is_awaited))
-    return tape_all();
+  if (std::ranges::all_of(put_off_, &PutOff::is_awaited)) return tape_first(std::ssize(put_off_));
   // With its tensors on the tape, a look through a pointer runs that, and so ends the wait.
   tape({.written = call.collective.written, .read = call.collective.read});
 }
@@ -188,10 +201,11 @@ void StockCalls::tape(const StockCollective& collective) {
   }
 }
 
-void StockCalls::tape_all() {
-  if (!has_put_off()) return;
+void StockCalls::tape_first(int64_t count) {
+  if (count == 0) return;
   const bool as_one = waits_with_messages();
-  const auto calls = std::exchange(put_off_, {});
+  const std::vector calls(put_off_.begin(), put_off_.begin() + count);
+  put_off_.erase(put_off_.begin(), put_off_.begin() + count);
   const c10::cuda::OptionalCUDAStreamGuard on_stream(follower_.callers_stream_);
   for (const auto& call : calls) call->work = call->collective.ended_work();
   if (as_one) {
@@ -232,27 +246,31 @@ void StockCalls::begin_all() {
   }
 }
 
-void StockCalls::settle() {
-  waits_with_messages() ? begin_all() : tape_all();
+// The first so many.
+void StockCalls::settle(int64_t count) {
+  if (count > 0) waits_with_messages() ? begin_all() : tape_first(count);
 }
 
 void StockCalls::before(Request& request) {
   const auto lock = Follower::lock_tapes();
-  if (request.facts.name == stock_collective_op ||
-      request.facts.kind == OperatorFacts::Kind::stock ||
-      request.facts.kind == OperatorFacts::Kind::view)
+  using Kind = OperatorFacts::Kind;
+  const Kind kind = request.facts.kind;
+  if (request.facts.name == stock_collective_op || kind == Kind::stock || kind == Kind::view ||
+      kind == Kind::host)
     return;
-  bool concerns = request.facts.is_collective;
+  int64_t concerned = request.facts.is_collective ? std::ssize(put_off_) : 0;
   const Call call(request.op, request.keys, request.stack);
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     for_each_tensor(call.arguments()[i], [&](const at::Tensor& tensor) {
-      for (const auto& waiting : put_off_) {
-        concerns = concerns || has_storage_of(waiting->collective.written, tensor) ||
-                   (call.writes(i) && has_storage_of(waiting->collective.read, tensor));
+      for (int64_t place = concerned; place < std::ssize(put_off_); ++place) {
+        const StockCollective& waiting = put_off_[place]->collective;
+        if (has_storage_of(waiting.written, tensor) ||
+            (call.writes(i) && has_storage_of(waiting.read, tensor)))
+          concerned = place + 1;
       }
     });
   }
-  if (concerns && request.facts.kind != OperatorFacts::Kind::host) settle();
+  settle(concerned);
 }
 
 void StockCalls::after_tape() {
@@ -263,7 +281,7 @@ void StockCalls::end_call() {
   const auto lock = Follower::lock_tapes();
   may_wait_unseen_ = is_foreign_batch_open_ = false;
   const auto is_dropped = [](const auto& call) { return call.use_count() == 1; };
-  std::ranges::all_of(put_off_, is_dropped) ? settle() : begin_all();
+  std::ranges::all_of(put_off_, is_dropped) ? settle(std::ssize(put_off_)) : begin_all();
 }
 
 }  // namespace stepgraph

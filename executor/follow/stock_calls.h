@@ -2,13 +2,12 @@
 //
 // On the tape a call is waited for where it stands. So one that the step does not wait for at once
 // is put off, and goes on the tape when the step waits for it. Where that would be another order
-// than eager's, and so might deadlock, it is begun eagerly instead:
+// than eager's, and so might deadlock, it is begun eagerly instead.
 //
-//   put off        | and then                                        | it
-//   ---------------+-------------------------------------------------+--------------
-//   collectives    | a wait for one, another collective, or a use    | goes on the tape
-//   messages       | a wait for each                                 | goes on the tape, as one
-//   either         | anything else that concerns it or other ranks   | is begun
+// - Collectives go on the tape, in order, up to one that the step waits for or whose tensors it
+//   uses. One that is waited for at once takes all earlier ones with it.
+// - Messages go on the tape as one call, when the step has waited for each.
+// - Anything else that concerns them, or other ranks, begins them.
 #pragma once
 
 #include <memory>
@@ -74,15 +73,16 @@ class StockCalls {
   struct PutOff;
 
   bool can_tape(const StockCollective& collective);
+  bool is_on_callers_stream() const;
   bool can_put_off(const StockCollective& collective) const;
   bool waits_with_messages() const;
   bool can_join(const StockCollective& call) const;
-  std::shared_ptr<PutOff> put_off(const StockCollective& collective);
+  std::shared_ptr<PutOff> put_off(StockCollective collective);
   c10::intrusive_ptr<c10d::Work> work_for(std::shared_ptr<PutOff> call);
   void meet(PutOff& call, Demand demand);
   void tape(const StockCollective& collective);
-  void tape_all();
-  void settle();
+  void tape_first(int64_t count);
+  void settle(int64_t count);
 
   Follower& follower_;
   std::vector<std::shared_ptr<PutOff>> put_off_;  // collectives, or messages on one group

@@ -142,6 +142,17 @@ void AdoptedOptimizer::shard(std::shared_ptr<Communicator> communicator) {
   shards_ = Shards(std::move(communicator));
 }
 
+// Either the optimizer is sharded or the parameter is, and the other changes nothing.
+at::Tensor AdoptedOptimizer::whole_moment(const at::Tensor& own,
+                                          const at::Tensor& parameter) const {
+  return whole_of(shards_.whole(own, parameter), parameter);
+}
+
+at::Tensor AdoptedOptimizer::own_moment(const at::Tensor& whole,
+                                        const at::Tensor& parameter) const {
+  return shards_.own(shard_of(whole, parameter), parameter);
+}
+
 void AdoptedOptimizer::gather_state() {
   const c10::NoGradGuard no_grad;
   settle_counts();
@@ -149,7 +160,7 @@ void AdoptedOptimizer::gather_state() {
   for (const Parameter& parameter : parameters_) {
     if (parameter.moments.empty() || parameter.count == 0) continue;
     std::vector<at::Tensor> whole = parameter.handles;
-    for (at::Tensor& moment : whole) moment = shards_.whole(moment, parameter.tensor);
+    for (at::Tensor& moment : whole) moment = whole_moment(moment, parameter.tensor);
     stock_->set_state(parameter.tensor, parameter.count, placed(parameter.group, whole));
   }
 }
@@ -157,8 +168,7 @@ void AdoptedOptimizer::gather_state() {
 AdoptedOptimizer::Saved AdoptedOptimizer::saved(size_t index) const {
   const c10::NoGradGuard no_grad;
   Saved saved{counts_[static_cast<int64_t>(index)], parameters_[index].moments};
-  for (at::Tensor& moment : saved.moments)
-    moment = shards_.whole(moment, parameters_[index].tensor);
+  for (at::Tensor& moment : saved.moments) moment = whole_moment(moment, parameters_[index].tensor);
   return saved;
 }
 
@@ -166,7 +176,7 @@ void AdoptedOptimizer::restore(size_t index, const Saved& saved) {
   const c10::NoGradGuard no_grad;
   Parameter& parameter = parameters_[index];
   for (size_t m = 0; m < parameter.moments.size(); ++m) {
-    parameter.moments[m].copy_(shards_.own(saved.moments[m], parameter.tensor));
+    parameter.moments[m].copy_(own_moment(saved.moments[m], parameter.tensor));
   }
   set_count(parameter, saved.count.item<int64_t>());
   counts_stale_ = true;
@@ -251,8 +261,8 @@ bool AdoptedOptimizer::pull_state(size_t index) {
       moment.zero_();
     } else if (stored->sizes() == moment.sizes()) {
       moment.copy_(*stored);
-    } else if (stored->sizes() == parameter.tensor.sizes()) {
-      moment.copy_(shards_.own(*stored, parameter.tensor));
+    } else if (stored->sizes() == whole_sizes(parameter.tensor)) {
+      moment.copy_(own_moment(*stored, parameter.tensor));
     } else {
       throw InputError(fmt::format(
           "The optimizer's state has a moment of shape {} for a parameter of shape {}. Load the "

@@ -42,7 +42,7 @@ class AdoptedOptimizer {
   /// A parameter's state, as checkpoints hold it. `index` counts as in `parameters`.
   struct Saved {
     at::Tensor count;
-    std::vector<at::Tensor> moments;  ///< in the parameter's shape
+    std::vector<at::Tensor> moments;  ///< in the whole parameter's shape
   };
   /// PyTorch's.
   std::vector<std::string> moment_names(size_t index) const;
@@ -95,6 +95,8 @@ class AdoptedOptimizer {
   struct Batch;
 
   StockOptimizer::Moments placed(int64_t group, std::span<const at::Tensor> moments) const;
+  at::Tensor whole_moment(const at::Tensor& own, const at::Tensor& parameter) const;
+  at::Tensor own_moment(const at::Tensor& whole, const at::Tensor& parameter) const;
   void check_parameters() const;
   bool pull_state(size_t index);
   void update_by_stock(const Batch& batch) const;

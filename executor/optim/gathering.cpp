@@ -5,9 +5,11 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/collectives/engine/completion.h"
 #include "stepgraph/graphs/record/storage_calls.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
@@ -21,6 +23,8 @@ using torch::autograd::AutogradContext;
 using Tensors = Gathering::Tensors;
 
 constexpr const char* scope_name = "shards";
+
+thread_local std::vector<std::weak_ptr<Gathering>> in_backward;
 
 struct Holder final : torch::CustomClassHolder {
   explicit Holder(Gathering& held) : gathering(held.shared_from_this()) {}
@@ -66,6 +70,7 @@ struct Leave : torch::autograd::Function<Leave> {
   }
 
   static Tensors backward(AutogradContext* context, Tensors gradients) {
+    held_by(context).end_later_ones();
     context->get_saved_variables();  // which throws if one has been updated since
     held_by(context).begin_backward();
     gradients.resize(gradients.size() + 3);
@@ -75,12 +80,17 @@ struct Leave : torch::autograd::Function<Leave> {
 
 }  // namespace
 
-Gathering::Gathering(const std::vector<Wanted>& wanted, const ShardOptions& options)
-    : options_(options) {
+Gathering::Gathering(const std::vector<Wanted>& wanted)
+    : stream_(current_stream(wanted[0].parameter->tensor.device())) {
   const c10::InferenceMode has_versions(false);
   const Scope scope(scope_name);
   for (const auto& [parameter, type] : wanted) {
     const at::Tensor& tensor = parameter->tensor;
+    if (tensor.sizes() != parameter->shards.own_sizes(parameter->like)) {
+      throw InputError(
+          "A sharded parameter has been given other data, as by torch::load. Load it before it is "
+          "sharded.");
+    }
     weights_.push_back({parameter, tensor.detach(),
                         laid_out_like(parameter->like, tensor.options().dtype(type)),
                         tensor.requires_grad()});
@@ -116,6 +126,7 @@ void Gathering::start_gather() {
 
 void Gathering::gather_again() {
   if (std::exchange(has_memory_, true)) return;
+  const c10::StreamGuard on_stream(stream_);
   for (const Weight& weight : weights_) allocate_storage(weight.whole);
   start_gather();
   at_end_of_backward([self = shared_from_this()] { self->release(); });  // if Enter is left out
@@ -147,6 +158,7 @@ void Gathering::make_shards() {
 void Gathering::release() {
   make_shards();
   if (!std::exchange(has_memory_, false)) return;
+  const c10::StreamGuard on_stream(stream_);
   std::exchange(gather_, {}).wait();
   for (Weight& weight : weights_) {
     free_storage(weight.whole);
@@ -162,6 +174,7 @@ Tensors Gathering::enter() {
   leaves.push_back(at::empty({0}, weights_[0].shard.options().dtype(at::kFloat)).requires_grad_());
   Tensors entered = Enter::apply(at::TensorList(leaves), this);
   node_ = last_node_of(entered.back());
+  first_node_ = last_made_node();
   return entered;
 }
 
@@ -176,6 +189,7 @@ Tensors Gathering::leave(Tensors outputs, const at::Tensor& token) {
   passing.push_back(token);
   passing = Leave::apply(at::TensorList(passing), this,
                          std::function<Tensors()>([&] { return parameters(false); }));
+  last_node_ = last_made_node();
   for (auto passed = passing.begin(); at::Tensor& output : outputs) {
     if (has_history(output)) output = *passed++;
   }
@@ -212,6 +226,15 @@ Tensors Gathering::run(const std::function<Tensors()>& forward) {
   return leave(std::move(outputs), entered.empty() ? at::Tensor() : entered.back());
 }
 
+void Gathering::end_later_ones() const {
+  std::erase_if(in_backward, [&](const std::weak_ptr<Gathering>& each) {
+    const std::shared_ptr<Gathering> other = each.lock();
+    if (other && other->first_node_ > last_node_ && is_in_this_backward(other->node_))
+      other->release();
+    return !other || !other->is_whole_;
+  });
+}
+
 void Gathering::begin_backward() {
   if (c10::GradMode::is_enabled()) {
     throw InputError(
@@ -222,12 +245,14 @@ void Gathering::begin_backward() {
   const std::shared_ptr<Gathering> next = previous_.lock();
   if (next && is_in_this_backward(next->node_)) next->gather_again();
   make_whole();
+  in_backward.push_back(weak_from_this());
   // Autograd refuses a saved tensor that has lost its history.
   for (const at::Tensor& tensor : parameters(true)) give_spent_history(tensor, scope_name);
 }
 
 Tensors Gathering::end_backward(const Tensors& gradients) {
   release();
+  const ShardOptions& options = weights_[0].parameter->options;
   Communicator& communicator = *shards().communicator();
   Tensors own;
   Coalesced group;
@@ -235,18 +260,23 @@ Tensors Gathering::end_backward(const Tensors& gradients) {
     if (!weight.is_trainable) continue;
     const at::Tensor& gradient = gradients[own.size()];
     at::Tensor& summed = own.emplace_back();
-    if (!gradient.defined()) continue;
-    summed = laid_out_like(weight.whole, weight.shard.options()).copy_(gradient);
-    if (options_.reduction == Reduction::average) summed.div_(communicator.size());
+    if (!gradient.defined() && options.ranks_use_alike) continue;
+    summed = laid_out_like(weight.whole, weight.shard.options());
+    gradient.defined() ? summed.copy_(gradient.to_dense()) : summed.zero_();
+    if (options.reduction == Reduction::average) summed.div_(communicator.size());
     group.all_reduce(summed);
+    if (!shards().split(summed)) weight.parameter->reduced.push_back(summed);
   }
   Operation operation = group.operation();
   operation.sharded = true;
-  operation.bf16 = options_.bf16;
+  operation.bf16 = options.bf16;
   if (!operation.transfers.empty()) communicator.run(Coalesced(std::move(operation))).wait();
   for (at::Tensor& summed : own) {
     if (summed.defined() && shards().split(summed)) summed = at::cat(shards().pieces(summed));
   }
+  at_end_of_backward([self = shared_from_this()] {
+    for (const Weight& weight : self->weights_) weight.parameter->reduced.clear();
+  });
   return own;
 }
 

@@ -9,17 +9,9 @@
 #include <memory>
 #include <vector>
 
-#include "stepgraph/collectives/common/reduction.h"
 #include "stepgraph/executor/optim/parameter_shard.h"
 
 namespace stepgraph {
-
-struct ShardOptions {
-  /// Of the ranks' gradients: their average, or their sum.
-  Reduction reduction = Reduction::average;
-  /// The gradients travel, and are added, as bfloat16.
-  bool bf16 = false;
-};
 
 class Gathering : public std::enable_shared_from_this<Gathering> {
  public:
@@ -29,8 +21,9 @@ class Gathering : public std::enable_shared_from_this<Gathering> {
     at::ScalarType type;
   };
 
-  /// The parameters have one communicator. There is at least one, and none is whole.
-  Gathering(const std::vector<Wanted>& wanted, const ShardOptions& options);
+  /// The parameters have one communicator and the same options. There is at least one, and none is
+  /// whole.
+  explicit Gathering(const std::vector<Wanted>& wanted);
   ~Gathering();
   Gathering(const Gathering&) = delete;
   Gathering& operator=(const Gathering&) = delete;
@@ -42,6 +35,9 @@ class Gathering : public std::enable_shared_from_this<Gathering> {
 
   // For autograd's nodes.
   Tensors trainable_weights() const;
+  /// Ends the backward of those that ran after it, since a partial one may leave out their last
+  /// node.
+  void end_later_ones() const;
   void begin_backward();
   /// Takes the gradients of the trainable weights, and returns those of their shards.
   Tensors end_backward(const Tensors& gradients);
@@ -68,9 +64,11 @@ class Gathering : public std::enable_shared_from_this<Gathering> {
   void release();
 
   std::vector<Weight> weights_;
-  ShardOptions options_;
+  c10::Stream stream_;  // on which its memory is allocated, used and freed
   std::weak_ptr<Gathering> previous_;
   const void* node_ = nullptr;  // the one that ends its backward, and keeps this alive
+  uint64_t first_node_ = 0;     // the sequence numbers of that one, and of the one that begins it
+  uint64_t last_node_ = 0;
   Work gather_;
   bool has_memory_ = true;
   bool is_whole_ = false;

@@ -8,6 +8,7 @@
 #include <torch/nn/module.h>
 
 #include "stepgraph/collectives/communicator.h"
+#include "stepgraph/executor/optim/adopted.h"
 #include "stepgraph/executor/optim/data_parallel.h"
 #include "stepgraph/executor/optim/guard.h"
 #include "stepgraph/graphs/tensors/bridge.h"
@@ -50,7 +51,7 @@ void ShardedParameters::add(const at::Tensor& parameter) {
   }
   const c10::NoGradGuard no_grad;
   communicator.broadcast(parameter, 0).synchronize();
-  parameters_.push_back(shard_in_place(parameter, shards_));
+  parameters_.push_back(shard_in_place(parameter, shards_, options_));
   UpdateGuard::follow(communicator, parameter);
 }
 
@@ -77,27 +78,16 @@ std::vector<at::Tensor> ShardedParameters::gathered(
     if (wanted[place->second].type != type) wanted[place->second].type = own;
   }
   if (wanted.empty()) return forward();
-  const auto gathering = std::make_shared<Gathering>(wanted, options_);
+  const auto gathering = std::make_shared<Gathering>(wanted);
   std::vector<at::Tensor> outputs = gathering->run(forward);
   if (c10::GradMode::is_enabled()) gathering->follow(std::exchange(last_, gathering));
   return outputs;
 }
 
-at::Tensor whole_of(const at::Tensor& shard, const at::Tensor& parameter) {
-  const c10::NoGradGuard no_grad;
-  const std::shared_ptr<ParameterShard> sharded = find_sharded(parameter);
-  return sharded ? sharded->shards.whole(shard, sharded->like) : shard;
-}
-
-at::Tensor shard_of(const at::Tensor& whole, const at::Tensor& parameter) {
-  const c10::NoGradGuard no_grad;
-  const std::shared_ptr<ParameterShard> sharded = find_sharded(parameter);
-  return sharded ? sharded->shards.own(whole, sharded->like) : whole;
-}
-
-std::vector<int64_t> whole_sizes(const at::Tensor& parameter) {
-  const std::shared_ptr<ParameterShard> sharded = find_sharded(parameter);
-  return (sharded ? sharded->like : parameter).sizes().vec();
+void ShardedParameters::gather_state(torch::optim::Optimizer& optimizer) {
+  const std::shared_ptr<AdoptedOptimizer> adopted = AdoptedOptimizer::of(optimizer);
+  adopted->allocate();
+  adopted->gather_state();
 }
 
 }  // namespace stepgraph

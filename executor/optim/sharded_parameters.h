@@ -8,6 +8,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "stepgraph/executor/optim/gathering.h"
+#include "stepgraph/executor/optim/update.h"
 
 namespace torch::nn {
 class Module;
@@ -43,18 +44,15 @@ class ShardedParameters {
   std::vector<at::Tensor> gathered(const std::vector<Use>& uses,
                                    const std::function<std::vector<at::Tensor>()>& forward);
 
+  /// Gives the optimizer whole moments on every rank, as torch::save wants them. All ranks call it
+  /// together. The next `update` takes this rank's share back, also of a state that was loaded.
+  static void gather_state(torch::optim::Optimizer& optimizer);
+
  private:
   Shards shards_;
   ShardOptions options_;
   std::vector<std::shared_ptr<ParameterShard>> parameters_;
   std::weak_ptr<Gathering> last_;
 };
-
-// For a parameter itself, its gradient or a moment. They change nothing where it is not sharded.
-
-/// All ranks ask together.
-at::Tensor whole_of(const at::Tensor& shard, const at::Tensor& parameter);
-at::Tensor shard_of(const at::Tensor& whole, const at::Tensor& parameter);
-std::vector<int64_t> whole_sizes(const at::Tensor& parameter);
 
 }  // namespace stepgraph

@@ -11,10 +11,14 @@ Shard Shards::shard_of(const at::Tensor& tensor) const {
   return Shard::of(tensor.numel(), communicator_->rank(), communicator_->size());
 }
 
+std::vector<int64_t> Shards::own_sizes(const at::Tensor& like) const {
+  const Shard shard = shard_of(like);
+  return shard.count > 0 ? std::vector{shard.count + shard.tail_count} : like.sizes().vec();
+}
+
 at::Tensor Shards::zero_moment(const at::Tensor& parameter) const {
-  const Shard shard = shard_of(parameter);
-  if (shard.count == 0) return at::zeros_like(parameter);
-  return at::zeros({shard.count + shard.tail_count}, parameter.options());
+  return split(parameter) ? at::zeros(own_sizes(parameter), parameter.options())
+                          : at::zeros_like(parameter);
 }
 
 at::Tensor Shards::own(const at::Tensor& whole, const at::Tensor& like) const {

@@ -29,6 +29,7 @@ class Shards {
   const std::shared_ptr<Communicator>& communicator() const { return communicator_; }
   bool split(const at::Tensor& like) const { return shard_of(like).count > 0; }
 
+  std::vector<int64_t> own_sizes(const at::Tensor& like) const;
   at::Tensor zero_moment(const at::Tensor& parameter) const;
   /// What this rank keeps of a tensor with those sizes.
   at::Tensor own(const at::Tensor& whole, const at::Tensor& like) const;

@@ -5,7 +5,7 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
-#include "stepgraph/executor/optim/sharded_parameters.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/formats/tensor_file.h"

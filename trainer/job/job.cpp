@@ -134,7 +134,9 @@ Job::Job(StepFile file, const JobOptions& options)
   if (shards(CollectivesSpec::Shard::parameters)) {
     // Each loss is weighted by its share of the rows.
     making.shards = std::make_shared<ShardedParameters>(
-        communicator_, ShardOptions{Reduction::sum, file_.collectives.reduce_in_bf16});
+        communicator_, ShardOptions{.reduction = Reduction::sum,
+                                    .bf16 = file_.collectives.reduce_in_bf16,
+                                    .ranks_use_alike = true});
   }
   model_ = std::make_unique<Model>(file_, dataset_->layout(), std::move(making));
   at::manual_seed(file_.seed + rank());

@@ -9,7 +9,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "stepgraph/collectives/communicator.h"
-#include "stepgraph/executor/optim/sharded_parameters.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/executor/optim/stock.h"
 
 namespace stepgraph::reference {

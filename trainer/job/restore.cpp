@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "stepgraph/executor/optim/adopted.h"
-#include "stepgraph/executor/optim/sharded_parameters.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/support/text.h"
 #include "stepgraph/trainer/job/checkpoint.h"
 
@@ -45,8 +45,7 @@ std::vector<AdoptedOptimizer::Saved> read_optimizer(Job& job, const AdoptedOptim
   for (size_t i = 0; i < all.size(); ++i) {
     all[i].count = state.get(prefixes[i] + "step", {});
     for (const std::string& name : optimizer.moment_names(i)) {
-      const at::Tensor whole = state.get(prefixes[i] + name, whole_sizes(parameters[i]));
-      all[i].moments.push_back(shard_of(whole, parameters[i]));
+      all[i].moments.push_back(state.get(prefixes[i] + name, whole_sizes(parameters[i])));
     }
   }
   return all;

@@ -5,7 +5,7 @@
 
 #include "stepgraph/collectives/communicator.h"
 #include "stepgraph/executor/optim/adopted.h"
-#include "stepgraph/executor/optim/sharded_parameters.h"
+#include "stepgraph/executor/optim/parameter_shard.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/cuda.h"
 #include "stepgraph/support/mapped.h"
@@ -54,10 +54,8 @@ void add_optimizer(Job& job, Copier& copy, Snapshot& snapshot) {
   optimizer->pull();
   snapshot.manifest.optimizer = optimizer->name();
   const std::vector<std::string> prefixes = optimizer_prefixes(job, *optimizer);
-  const std::vector<at::Tensor> parameters = optimizer->parameters();
   for (size_t i = 0; i < prefixes.size(); ++i) {
-    auto [count, moments] = optimizer->saved(i);
-    for (at::Tensor& moment : moments) moment = whole_of(moment, parameters[i]);
+    const auto [count, moments] = optimizer->saved(i);
     if (job.rank() != 0) continue;
     snapshot.state.push_back({prefixes[i] + "step", copy(count)});
     for (size_t m = 0; m < moments.size(); ++m) {

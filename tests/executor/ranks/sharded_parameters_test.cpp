@@ -6,6 +6,7 @@
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/serialize.h>
 
 #include "stepgraph/executor/optim/gradient_guard.h"
 #include "stepgraph/graphs/program/collectives.h"
@@ -151,8 +152,13 @@ TEST_P(ParameterShards, AreWholeForABlockOrTwoAtATimeInEager) {
     EXPECT_EQ(whole_layers(), 0);
     EXPECT_EQ(std::ranges::count(counts, 2), Tower::depth - 1);
 
-    const Tensor gradient = torch::autograd::grad({tower.loss(x)}, {x})[0];
+    x.register_hook([&](const Tensor&) { EXPECT_EQ(whole_layers(), 1); });
+    const auto note = [&](nn::Linear& layer) { wholes.push_back(layer->weight.storage()); };
+    const Tensor gradient = torch::autograd::grad({tower.loss(x, note)}, {x})[0];
     EXPECT_TRUE(gradient.equal(x.grad()));
+    const Tensor twice = tower.loss(tower.loss(x).expand({1, Tower::width}), note);
+    x.remove_hook(0);
+    EXPECT_TRUE(torch::autograd::grad({twice}, {x})[0].defined());
     for (const nn::Linear& layer : tower.layers) EXPECT_EQ(layer->weight.dim(), 1);
   });
 }
@@ -178,6 +184,42 @@ TEST_P(ParameterShards, AreTemporariesOfAPlan) {
       // This rank's half of the gradients, and a few whole layers.
       EXPECT_LE(bytes_on_one_stream(program), (Tower::depth / 2 + 6) * Tower::layer_bytes);
     }
+  });
+}
+
+TEST_P(ParameterShards, GetRightGradientsWhereRanksUseOthersAndOutsideABlock) {
+  on_group(2, device(), [](Communicator& group) {
+    const auto own = [&](int64_t size) { return parameter(filled(group, {size}, 1)); };
+    const std::vector<Tensor> weights{own(2048), own(2048), own(3), own(3)};
+    ShardedParameters shards(Communicator::find(group.id()), {.reduction = Reduction::sum});
+    for (const Tensor& weight : weights) shards.add(weight);
+    const double factor = group.rank() + 1;
+    const Tensor inside = shards.gathered({{weights[0]}, {weights[1]}, {weights[2]}}, [&] {
+      return std::vector{weights[group.rank()].sum() + weights[2].sum()};
+    })[0];
+    ((inside + 10 * weights[2].sum() + weights[3].sum()) * factor).backward();
+    const std::array expected{1, 2, 33, 3};
+    for (size_t i = 0; i < weights.size(); ++i)
+      EXPECT_TRUE(all_are(weights[i].grad(), expected[i])) << i;
+  });
+}
+
+TEST_P(ParameterShards, GoOnFromTheFirstRanksWholeState) {
+  on_group(2, device(), [](Communicator& group) {
+    Blocks first(group, true);
+    Blocks second(group, true);
+    const Tensor x = first.batch() + group.rank();
+    first.step(x);
+    second.step(x);
+    first.shards->gather_state(*first.optimizer);
+    std::stringstream file;
+    torch::save(*first.optimizer, file);
+    std::stringstream first_ranks(group.exchange(file.str())[0]);
+    second.optimizer.emplace(second.parameters(), torch::optim::AdamWOptions(0.01).eps(1e-4));
+    torch::load(*second.optimizer, first_ranks);
+    first.step(x);
+    second.step(x);
+    EXPECT_TRUE(second.all_weights().equal(first.all_weights()));
   });
 }
 
@@ -219,6 +261,9 @@ TEST_P(ParameterShards, RefuseWhatWouldBeWrongAndStayShards) {
     const Tensor stale = model.loss(model.batch());
     model.step(model.batch());
     EXPECT_THAT([&] { stale.backward(); }, throws<c10::Error>("inplace"));
+
+    weight.set_data(filled(group, {67, 67}, 0));
+    EXPECT_THAT([&] { model.run(2, x); }, throws<InputError>("Load it before"));
 
     Blocks twice(group, true);
     const Sharding sharding(*twice.optimizer, Communicator::find(group.id()));

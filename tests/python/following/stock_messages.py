@@ -160,6 +160,37 @@ def the_first_message_comes_late_and_crosses_a_collective(compile):
 
 
 @like_eager(ends="eager")
+def a_message_goes_between_the_waits_for_two_collectives(compile):
+    def step(x):
+        first, second, got = x + 1, x * 2, torch.zeros_like(x)
+        works = [dist.all_reduce(first, async_op=True)]
+        if rank == 1:
+            works[0].wait()
+            dist.recv(got, 0)
+        works.append(dist.all_reduce(second, async_op=True))
+        if rank == 0:
+            works[0].wait()
+            dist.send(x, 1)
+        works[1].wait()
+        return first + second + got
+
+    return feed(compile(step))
+
+
+@like_eager
+def a_tensor_gets_other_data_while_it_travels(compile):
+    def step(x):
+        sent = x + 1
+        got, works = exchange(sent)
+        kept, sent.data = sent.detach(), x[:1] * 0
+        for work in works:
+            work.wait()
+        return got, kept, works[1]._source_rank()
+
+    return feed(compile(step))
+
+
+@like_eager(ends="eager")
 def a_work_outlives_its_call(compile):
     run = compile(lambda x: (total := x + 1, dist.all_reduce(total, async_op=True)))
 
@@ -211,6 +242,8 @@ if on_cpu:
     a_receive_is_posted_long_before_its_message()
     a_received_tensor_is_read_between_two_waits()
     the_first_message_comes_late_and_crosses_a_collective()
+    a_message_goes_between_the_waits_for_two_collectives()
+    a_tensor_gets_other_data_while_it_travels()
     a_work_outlives_its_call()
     a_wait_has_a_limit()
     a_future_has_gloos_value()
