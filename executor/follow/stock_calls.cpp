@@ -80,9 +80,8 @@ bool StockCalls::waits_with_messages() const {
 bool StockCalls::can_join(const StockCollective& call) const {
   if (!has_put_off()) return true;
   const StockCollective& first = put_off_[0]->collective;
-  if (!first.has_messages() || !call.has_messages())
-    return first.has_messages() == call.has_messages();
-  return first.group == call.group && (is_batch_open_ || (!first.is_batch() && !call.is_batch())) &&
+  if (first.group != call.group || first.has_messages() != call.has_messages()) return false;
+  return (is_batch_open_ || !first.is_batch()) &&
          std::ranges::none_of(put_off_, &PutOff::is_awaited);
 }
 

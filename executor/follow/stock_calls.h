@@ -85,7 +85,7 @@ class StockCalls {
   void settle(int64_t count);
 
   Follower& follower_;
-  std::vector<std::shared_ptr<PutOff>> put_off_;  // collectives, or messages on one group
+  std::vector<std::shared_ptr<PutOff>> put_off_;  // collectives or messages, of one group
   bool is_batch_open_ = false;                    // it is the last of those
   bool is_foreign_batch_open_ = false;            // torch has it, so all calls in it run at once
   int functional_ = 0;

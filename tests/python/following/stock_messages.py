@@ -191,6 +191,18 @@ def a_tensor_gets_other_data_while_it_travels(compile):
 
 
 @like_eager(ends="eager")
+def two_groups_are_used_in_opposite_orders(compile):
+    groups = dist.new_group(), dist.new_group()
+
+    def step(x):
+        totals = x + 1, x * 2
+        works = [dist.all_reduce(totals[i], group=groups[i], async_op=True) for i in (rank, other)]
+        return [work.wait() for work in works], totals
+
+    return feed(compile(step))
+
+
+@like_eager(ends="eager")
 def a_work_outlives_its_call(compile):
     run = compile(lambda x: (total := x + 1, dist.all_reduce(total, async_op=True)))
 
@@ -244,6 +256,7 @@ if on_cpu:
     the_first_message_comes_late_and_crosses_a_collective()
     a_message_goes_between_the_waits_for_two_collectives()
     a_tensor_gets_other_data_while_it_travels()
+    two_groups_are_used_in_opposite_orders()
     a_work_outlives_its_call()
     a_wait_has_a_limit()
     a_future_has_gloos_value()
