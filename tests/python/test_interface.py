@@ -60,6 +60,17 @@ def test_waiting_lets_other_threads_run_and_ends_at_ctrl_c(gpu):
     assert executor.whole_steps() == 60
 
 
+def test_sharded_parameters_give_a_whole_state_dict(device, tmp_path):
+    (file := tmp_path / "step.yaml").write_text("""
+data: {random: {x: [40], y: [3]}, target: y, batch: 8}
+model: [linear: 50, batch_norm, tanh, linear: 30, tanh, linear: 3]
+loss: squared_error
+optimizer: {type: sgd, lr: 0.1, momentum: 0.9, clip: 0.5}
+collectives: {bucket_mb: 0.01}
+""")
+    assert on_ranks(2, ROOT / "tests/python/two_ranks_shards.py", device, file).count("passed") == 2
+
+
 def test_two_ranks(device):
     start = time.monotonic()
     assert on_ranks(2, ROOT / "tests/python/two_ranks.py", device).count("passed") == 2
