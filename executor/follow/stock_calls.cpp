@@ -108,8 +108,8 @@ void StockCalls::take(Request& request) {
   }
   const std::optional<StockCollective> collective = StockCollective::of(request.op, arguments);
   const bool is_async = StockCollective::is_async(request.op, arguments);
-  // Functional collectives and DistributedDataParallel's keep their turn, as in a step of them
-  // alone.
+  // Functional collectives and those of backward go on the tape at once, unless a message may
+  // cross.
   const bool waits_later = is_async && (has_messages_ || (functional_ == 0 && !running_node()));
   const bool is_known = collective && can_tape(*collective);
   const bool puts_off = is_known && waits_later && can_put_off(*collective);

@@ -60,7 +60,8 @@ struct Enter : torch::autograd::Function<Enter> {
   }
 };
 
-// From the outputs and the token to the outputs.
+// From the outputs and the token to the outputs. The parameters come through a function, since
+// autograd would take a list for more inputs.
 struct Leave : torch::autograd::Function<Leave> {
   static Tensors forward(AutogradContext* context, at::TensorList outputs, Gathering* gathering,
                          const std::function<Tensors()>& parameters) {
@@ -210,8 +211,7 @@ Tensors Gathering::run(const std::function<Tensors()>& forward) {
           !weight.parameter->tensor.is_alias_of(weight.whole)) {
         throw InputError(
             "A parameter was changed while it was gathered, and its shard does not get that "
-            "change. "
-            "Load or set it before it is sharded.");
+            "change. Load or set it before it is sharded.");
       }
       for (at::Tensor& output : outputs) {
         if (output.defined() && output.has_storage() && output.is_alias_of(weight.whole))
