@@ -7,7 +7,6 @@
 #include <ATen/ATen.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
 
 #include "stepgraph/executor/follow/part.h"
 #include "stepgraph/executor/follow/request.h"
@@ -226,12 +225,6 @@ void Follower::back_up(const at::Tensor& tensor) {
   if (rehearsal_) rehearsal_->back_up(tensor.storage());
 }
 
-Timeline Follower::timeline(size_t graph) {
-  plan(graph);
-  synchronize();
-  return timeline_of(cache_->compiled()[graph]->graph->variant());
-}
-
 void Follower::count_call() {
   ++(course_.was_eager ? stats_.eager : stats_.followed);
   eager_in_a_row_ = course_.was_eager ? eager_in_a_row_ + 1 : 0;
@@ -410,104 +403,10 @@ void Follower::stop_in_child() {
   current_follower = nullptr;
 }
 
-void Follower::note_update(Update update) {
-  if (update.gated) history_.note_gate(update.gated);
-  if (recorders_ > 0) updates_.push_back(std::move(update));
-}
-
-UpdateGuard Follower::guard_for(at::TensorList parameters) {
-  const auto gates = [&] {
-    const DispatchHook::Suspend unseen;
-    if (!gates_.defined()) gates_ = UpdateGuard::make_gates(device());
-    return gates_;
-  };
-  return UpdateGuard::of_call(gates, parameters, stock_.has_cpu_ranks() && device().is_cpu(),
-                              stock_.watcher().get());
-}
-
 int64_t Follower::add_part(AsIsFunction function) {
   std::vector<AsIsFunction>& parts = cache_->options().parts;
   parts.push_back(std::move(function));
   return std::ssize(parts) - 1;
-}
-
-const Plan& Follower::plan(size_t graph) const {
-  if (graph >= cache_->compiled().size()) {
-    throw InputError(fmt::format("There is no graph {}: the step has {} so far.", graph,
-                                 cache_->compiled().size()));
-  }
-  return cache_->compiled()[graph]->graph->variant().plan;
-}
-
-std::string Follower::explain(std::optional<size_t> graph) const {
-  std::string text = stats().str();
-  for (size_t i = graph.value_or(0); i < (graph ? *graph + 1 : cache_->compiled().size()); ++i) {
-    text += fmt::format("\nGraph {}\n{}", i, describe(plan(i)));
-    const Segment& segment = *cache_->compiled()[i];
-    text += segment.needs_real_ranks
-                ? "It stays plain: it checks what other ranks send, so no rank can test it alone.\n"
-            : !segment.is_optimised ? "It is plain, and will be optimised if it comes often.\n"
-            : options_.check        ? "One replay was compared with eager while compiling.\n"
-                                    : "No replay was compared with eager while compiling.\n";
-  }
-  return text;
-}
-
-Stats Follower::stats() const {
-  Stats stats = stats_;
-  stats.captures += cache_->captures();
-  return stats;
-}
-
-void Follower::start_timing() {
-  const c10::DeviceGuard on_device(device());
-  handle_ = std::make_shared<ReplayEvents>(device(), timing_, cache_->queue().hooks());
-  handle_->begin(++handles_, {}, timing_);
-  cache_->report_to(handle_, timing_);
-  if (handle_->start)
-    check_cuda(cudaEventRecord(handle_->start.get(), c10::cuda::getCurrentCUDAStream()),
-               "timing a call");
-}
-
-Replay Follower::with_handle(const std::function<std::vector<at::Tensor>()>& call) {
-  const bool timed = timing_;
-  const auto start = Clock::now();
-  start_timing();
-  const auto forget = c10::make_scope_exit([&] { cache_->report_to(handle_ = nullptr, false); });
-  std::vector<at::Tensor> outputs = call();
-  if (handle_->end) {
-    check_cuda(
-        cudaEventRecord(handle_->end.get(), c10::cuda::getCurrentCUDAStream(device().index())),
-        "ending a call");
-  } else if (timed) {
-    handle_->cpu_time = Clock::now() - start;
-  }
-  return {handle_, std::move(outputs)};
-}
-
-void Follower::synchronize() {
-  cache_->queue().drain();
-  if (device().is_cuda()) c10::cuda::getCurrentCUDAStream(device().index()).synchronize();
-}
-
-Damage Follower::recover() {
-  const DispatchHook::Suspend unseen;
-  return history_.assess(cache_->queue(), gates_);
-}
-
-int64_t Follower::whole_steps() {
-  try {
-    synchronize();
-  } catch (const CollectiveError&) {
-    // Ignore it: what counts is what it has left.
-  }
-  // A collective that fails eagerly only leaves its call unfinished.
-  const bool has_failed =
-      has_any_communicator_failed() ||
-      (history_.is_open() && current() != this && (stock_.has_cpu_ranks() || stock_.watcher()));
-  const Damage damage = has_failed ? recover() : history_.damage();
-  if (!damage.torn.empty()) throw Error(damage.str());
-  return damage.whole_steps;
 }
 
 }  // namespace stepgraph

@@ -188,11 +188,11 @@ void Job::replace_data(std::shared_ptr<Dataset> dataset, const std::vector<size_
 std::vector<NamedTensor> Job::whole_state_dict() const {
   const c10::DeviceGuard on_device(device_);
   std::vector<NamedTensor> state = model_->state_dict();
-  for (auto& [name, tensor] : state)
-    tensor = find_sharded(tensor) ? whole_of(tensor, tensor)
-                                        .detach()
-                                        .to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true)
-                                  : tensor.detach();
+  for (auto& [name, tensor] : state) {
+    const bool is_sharded = find_sharded(tensor) != nullptr;
+    tensor = whole_of(tensor, tensor).detach();
+    if (is_sharded) tensor = tensor.to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true);
+  }
   // An aborted gather leaves wrong values, and this throws then.
   if (shards(CollectivesSpec::Shard::parameters)) communicator_->barrier().synchronize();
   return state;

@@ -44,16 +44,13 @@ def wait_after_tape() -> None:
     original = torch.distributed.Work.wait
 
     def wait(work: Any, *arguments: Any, **options: Any) -> Any:
-        follower = _native.following()
-        on_gpu = follower and follower.device().type == "cuda"
-        if follower and on_gpu:
-            follower.enter_stream()
-        if (
-            follower
-            and (not on_gpu or follower.has_messages())
-            and not (_native.is_put_off(work) or work.is_completed())
-        ):
-            _native.before_wait("a wait for other ranks")
+        if follower := _native.following():
+            on_gpu = follower.device().type == "cuda"
+            if on_gpu:
+                follower.enter_stream()
+            may_block = not on_gpu or follower.has_messages()
+            if may_block and not (_native.is_put_off(work) or work.is_completed()):
+                _native.before_wait("a wait for other ranks")
         return original(work, *arguments, **options)
 
     torch.distributed.Work.wait = wait  # type: ignore[assignment]
