@@ -164,6 +164,22 @@ def a_wait_at_the_store_after_a_collective(compile):
     return [run(torch.full((2,), float(number), device=device)) for number in range(8)]
 
 
+@program(ends="eager")
+def messages_round_a_collective(compile):
+    """On the CPU the first rank is in the collective while the second still waits for a message."""
+
+    def step(x):
+        total, got = x + 1, torch.zeros_like(x)
+        work = dist.all_reduce(total, async_op=True) if rank == 0 and x.is_cpu else None
+        if rank < 2:
+            dist.send(x * 2, 1) if rank == 0 else dist.recv(got, 0)
+        (work or dist.all_reduce(total, async_op=True)).wait()
+        return total + got
+
+    run = compile(step)
+    return [run(torch.full((2,), float(number), device=device)) for number in range(6)]
+
+
 class Recomputed(nn.Sequential):
     def forward(self, x):
         return checkpoint(super().forward, x, use_reentrant=False)
