@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numbers>
 #include <numeric>
 #include <unordered_map>
@@ -51,26 +52,56 @@ at::Tensor inner_products_of_chunk(const Pair& pair, double epsilon) {
   error = error.to(at::kDouble);
   const at::Tensor value =
       (start.defined() ? expected - start : expected).nan_to_num(0, 0, 0).to(at::kDouble);
-  return at::stack({error.square().sum(), (error * value).sum(), value.square().sum()});
+  return at::stack({error.square().sum(1), (error * value).sum(1), value.square().sum(1)}, 1);
 }
 
-// Error with error, error with expected, and expected with expected, as float64 on the device.
-at::Tensor inner_products(const Pair& pair) {
-  const std::array all{as_real_vector(pair.actual), as_real_vector(pair.expected),
-                       as_real_vector(pair.start), as_real_vector(pair.actual_moment),
-                       as_real_vector(pair.expected_moment)};
+std::array<at::Tensor, 5> vectors_of(const Pair& pair) {
+  return {as_real_vector(pair.actual), as_real_vector(pair.expected), as_real_vector(pair.start),
+          as_real_vector(pair.actual_moment), as_real_vector(pair.expected_moment)};
+}
+
+// Pairs that differ only in their values, and together fill a chunk at most. A model with adapters
+// has a thousand small ones, and each call costs a launch.
+std::vector<std::vector<size_t>> groups_of(const std::vector<Pair>& pairs) {
+  std::vector<std::vector<size_t>> groups;
+  std::map<std::string, size_t> open;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    std::string kind = fmt::format("{} {}", pairs[i].actual.numel(), pairs[i].shrink);
+    for (const at::Tensor& each : vectors_of(pairs[i]))
+      kind += each.defined() ? each.toString() + each.device().str() : "-";
+    size_t& group = open.try_emplace(kind, groups.size()).first->second;
+    if (group < groups.size() &&
+        (std::ssize(groups[group]) + 1) * pairs[i].actual.numel() > chunk_size)
+      group = groups.size();
+    if (group == groups.size()) groups.emplace_back();
+    groups[group].push_back(i);
+  }
+  return groups;
+}
+
+// For each of a group: error with error, error with expected, and expected with expected, as
+// float64 on the device.
+at::Tensor inner_products(const std::vector<Pair>& group) {
+  const auto vectors = mapped(group, vectors_of);
+  std::array<at::Tensor, 5> all;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!vectors[0][i].defined()) continue;
+    all[i] = group.size() == 1 ? vectors[0][i].unsqueeze(0)
+                               : at::stack(mapped(vectors, [&](auto& each) { return each[i]; }));
+  }
   const at::Tensor& actual = all[0];
   const auto options = actual.options().dtype(
       actual.is_floating_point() && std::max(actual.element_size(), all[1].element_size()) <= 4
           ? at::kFloat
           : at::kDouble);
-  at::Tensor sums = at::zeros({3}, options.dtype(at::kDouble));
-  for (int64_t start = 0; start < actual.numel(); start += chunk_size) {
+  at::Tensor sums = at::zeros({actual.size(0), 3}, options.dtype(at::kDouble));
+  for (int64_t start = 0; start < actual.size(1); start += chunk_size) {
     const auto chunk = [&](size_t i) {
-      return all[i].defined() ? all[i].slice(0, start, start + chunk_size).to(options) : all[i];
+      return all[i].defined() ? all[i].slice(1, start, start + chunk_size).to(options) : all[i];
     };
-    sums += inner_products_of_chunk({chunk(0), chunk(1), chunk(2), chunk(3), chunk(4), pair.shrink},
-                                    epsilon_of(actual.scalar_type()));
+    sums +=
+        inner_products_of_chunk({chunk(0), chunk(1), chunk(2), chunk(3), chunk(4), group[0].shrink},
+                                epsilon_of(actual.scalar_type()));
   }
   return sums;
 }
@@ -96,9 +127,15 @@ Distances distances_of(const std::vector<Pair>& pairs) {
   Distances found;
   if (pairs.empty()) return found;
   const c10::NoGradGuard no_grad;
-  const at::Tensor table = at::stack(mapped(pairs, inner_products)).cpu();
+  std::vector<at::Tensor> parts;
+  std::vector<size_t> rows(pairs.size());
+  for (size_t row = 0; const std::vector<size_t>& group : groups_of(pairs)) {
+    parts.push_back(inner_products(mapped(group, [&](size_t i) { return pairs[i]; })));
+    for (const size_t i : group) rows[i] = row++;
+  }
+  const at::Tensor table = at::cat(parts).cpu();
   for (size_t i = 0; i < pairs.size(); ++i) {
-    const double* row = table.const_data_ptr<double>() + 3 * i;
+    const double* row = table.const_data_ptr<double>() + 3 * rows[i];
     const double size = found.sizes.emplace_back(std::sqrt(row[2]));
     const double whole = found.whole.emplace_back(std::sqrt(row[0]));
     found.along.push_back(std::isinf(whole) || size == 0 ? whole : std::abs(row[1]) / size);
