@@ -11,7 +11,7 @@ cpp=(
   'GpuDraws.*' 'GpuLongRows.*' 'Sorts.*gpu'                             # draws, logits and sorts
   'RandomLayers.*gpu' 'RandomConvolutions.*gpu' 'MaxPools.*gpu'         # joined matmuls, and images
   'RecurrentLayers.*gpu'                                                # LSTM and GRU
-  'StagedMatmuls.*gpu' 'GpuStagedMatmuls.*' 'ShortAttention.*gpu'       # Hopper's matmul, and attention
+  'StagedMatmuls.*gpu' 'GpuStagedKernels.*' 'ShortAttention.*gpu'       # Hopper's matmul, and attention
   'Matmuls.*gpu' 'GpuMatmulAlgorithms.*' 'Fp8Matmuls.*gpu'              # cuBLASLt
   'Update.*gpu' 'GradientGuards.*gpu'                                   # the optimizers' kernels
   'Collectives.*gpu' 'DataParallel.Matches*gpu' 'Failures.*gpu'         # NCCL and the watchdog

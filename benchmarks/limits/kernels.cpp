@@ -7,10 +7,11 @@
 #include <fmt/ranges.h>
 
 #include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/loops/staged.h"
 #include "stepgraph/graphs/lower/builder.h"
+#include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/run/runner.h"
+#include "stepgraph/kernels/kernel.h"
 #include "stepgraph/tests/support/devices.h"
 
 namespace stepgraph {
@@ -32,7 +33,9 @@ constexpr std::array layers{
     Layer{"qwen down", 2048, 3072, 1024},     Layer{"vit up", 12608, 384, 1536},
     Layer{"vit down", 12608, 1536, 384}};
 
-// cuBLASLt's call, and then one for each tile.
+constexpr int tiles = 3;
+
+// cuBLASLt's call, and then one for each of the likeliest tiles.
 std::vector<Node> ways_to_multiply(Program& program, const View& left, const View& right) {
   View out = program.add_temporary(left.dtype, {left.sizes[0], right.sizes[1]});
   lower::Builder builder(out.sizes, {0, 1}, out.sizes[1]);
@@ -40,11 +43,9 @@ std::vector<Node> ways_to_multiply(Program& program, const View& left, const Vie
   out.written = true;
   std::vector<Node> calls{{.op = std::string(own_calls::Matmul::op),
                            .arguments = {{out}, {left}, {right}, {}, {false}}}};
-  for (const int columns : {64, 128, 192, 256}) {
-    loops::Loop loop = builder.loop();
-    loop.tile = {loops::staged_rows, columns, 2};
-    calls.push_back(loops::make_call({loop}, {}));
-  }
+  for (const matmuls::Tiled& tiled : matmuls::staged_tilings(builder.loop(), tiles))
+    calls.push_back(loops::make_call({tiled.loop}, {}));
+  calls.resize(1 + tiles, calls.back());
   return calls;
 }
 
@@ -67,12 +68,12 @@ TEST(GpuKernels, BareStagedMatmulsKeepUpWithCublasLt) {
   const std::vector<double> times = gpu_target({at::kCUDA, 0}).time(calls, program.buffers);
   std::array<double, kinds.size()> means{1, 1, 1};
   for (auto time = times.begin(); const Layer& layer : layers) {
-    for (size_t kind = 0; kind < kinds.size(); ++kind, time += 5) {
-      const double share = *time / *std::min_element(time + 1, time + 5);
+    for (size_t kind = 0; kind < kinds.size(); ++kind, time += 1 + tiles) {
+      const double share = *time / *std::min_element(time + 1, time + 1 + tiles);
       means.at(kind) *= std::pow(share, 1.0 / layers.size());
       std::cout << fmt::format("{:15} {:16} cuBLASLt {:5.1f} us, tiles {:5.1f}: {:.0f}%\n",
                                layer.name, kinds.at(kind), *time,
-                               fmt::join(time + 1, time + 5, " "), 100 * share);
+                               fmt::join(time + 1, time + 1 + tiles, " "), 100 * share);
     }
   }
   std::cout << fmt::format("Geometric means: {:.2f}\n", fmt::join(means, ", "));

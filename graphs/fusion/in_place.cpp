@@ -20,13 +20,27 @@ bool starts_here(const Rewriter& rewriter, int entry, int buffer, int64_t least_
          rewriter.buffer(buffer).bytes >= least_bytes;
 }
 
+void drop_idle_stores(Rewriter& rewriter, int entry) {
+  Loop loop = rewriter[entry].loop.value();
+  const auto is_idle = [&](const Instruction& effect) {
+    const Instruction& value = loop.values[effect.arguments[0]];
+    return effect.op == Op::store && value.op == Op::load && value.view == effect.view;
+  };
+  if (std::erase_if(loop.effects, is_idle) == 0) return;
+  loop.prune();
+  loop.effects.empty() ? rewriter.remove(entry) : rewriter.replace(entry, loop);
+}
+
 // Returns whether it found a pair.
 bool reuse_an_input(Rewriter& rewriter, int entry, int64_t least_bytes) {
   const Loop before = *rewriter[entry].loop;
   for (const Instruction& store : before.effects) {
     const int fresh = store.view.buffer;
     if (store.op != Op::store || !starts_here(rewriter, entry, fresh, least_bytes)) continue;
-    for (const Instruction& load : before.values) {
+    // A load that is stored unchanged comes first, since that store then does nothing.
+    std::vector<Instruction> loads{before.values[store.arguments[0]]};
+    loads.insert(loads.end(), before.values.begin(), before.values.end());
+    for (const Instruction& load : loads) {
       const int old = load.view.buffer;
       const auto rename = [&](View& view) {
         view.buffer = view.buffer == fresh ? old : view.buffer;
@@ -45,6 +59,7 @@ bool reuse_an_input(Rewriter& rewriter, int entry, int64_t least_bytes) {
         change_each_view(node.arguments, rename);
         rewriter.replace(user, std::move(node));
       }
+      drop_idle_stores(rewriter, entry);
       return true;
     }
   }

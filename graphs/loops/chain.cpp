@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <set>
 
+#include "stepgraph/graphs/loops/tiling.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph::loops {
@@ -19,6 +21,41 @@ int blocks_across(const Loop& loop) {
 int64_t held_row_bytes(const Loop& reader) {
   const View& left = reader.left().view;
   return ceil_div(left.sizes.back() * size_of(left.dtype), 64) * 64 + 512 / reader.tile.rows;
+}
+
+// Whether `later`, whose left factor is held, has to wait for what `earlier` does in other blocks.
+bool needs_other_blocks(const Loop& later, const Loop& earlier) {
+  const bool are_alike =
+      later.columns == earlier.columns && later.tile.columns == earlier.tile.columns;
+  bool needs = false;
+  earlier.for_each_access([&](const Instruction& one) {
+    later.for_each_access([&](const Instruction& other) {
+      const bool is_held = &other == &later.left() && &other != &later.right();
+      const bool is_own = are_alike && is_element_access(one.op) && is_element_access(other.op) &&
+                          one.view == other.view && distinct_elements(one.view) == later.elements;
+      needs = needs || ((is_effect(one.op) || is_effect(other.op)) && !is_held && !is_own &&
+                        may_overlap(one.view, other.view));
+    });
+  });
+  return needs;
+}
+
+void choose_senders(const std::vector<Loop>& loops, std::vector<Link>& links) {
+  for (int reader = 1, met = 0; reader < std::ssize(loops); ++reader) {
+    const Loop& writer = loops[reader - 1];
+    const auto is_needed = [&](const Loop& each) {
+      return needs_other_blocks(loops[reader], each);
+    };
+    if (links[reader].taken &&
+        std::gcd<int64_t>(writer.columns, tile(writer).width) *
+                size_of(loops[reader].left().type) >=
+            4 &&
+        std::none_of(loops.begin() + met, loops.begin() + reader, is_needed)) {
+      links[reader - 1].sends_to = reader;
+    } else {
+      met = reader;
+    }
+  }
 }
 
 }  // namespace
@@ -65,6 +102,7 @@ Layout lay_out(const std::vector<Loop>& loops) {
              held_row_bytes(reader) / size_of(reader.left().type)};
   }
   layout.shared_bytes += 2 * held_bytes;
+  if (layout.cluster > 1) choose_senders(loops, layout.links);
   return layout;
 }
 

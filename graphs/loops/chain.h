@@ -14,8 +14,12 @@ struct Link {
   std::optional<Held> left;
   int readers = 0;  ///< the next loop's blocks
   int cluster = 1;
-  /// Of a staged loop: the value that it takes from `results`, in place of running the matmul.
-  std::optional<int> handed_over;
+  /// The next loop's number, where that needs nothing else of other blocks than the rows that it
+  /// takes. It then waits for those alone, and the cluster does not meet before it.
+  std::optional<int> sends_to;
+  /// Of a staged loop: the values that it takes from `results`, in place of running its matmuls.
+  std::vector<int> handed_over;
+  DType handed_as = DType::f32;
 };
 
 /// For loops that are no chain, the links are empty and a cluster is one block.

@@ -13,7 +13,7 @@ std::string_view cuda_type(DType dtype) {
       {DType::f32, "float"},      {DType::f64, "double"},   {DType::bf16, "BFloat16"},
       {DType::f16, "Half"},       {DType::boolean, "bool"}, {DType::u8, "unsigned char"},
       {DType::i8, "signed char"}, {DType::i16, "short"},    {DType::i32, "int"},
-      {DType::i64, "long long"},
+      {DType::i64, "long long"},  {DType::f8e4m3, "char"},  {DType::f8e5m2, "char"},
   };
   return names.at(dtype);
 }

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "stepgraph/graphs/loops/source.h"
 #include "stepgraph/support/mapped.h"
@@ -31,13 +32,13 @@ class Writer {
 
   std::string run() && {
     declare();
-    if (!link_.chained && !link_.handed_over) begin();
-    const Marks all = link_.handed_over
+    if (!link_.chained && !is_staged()) begin();
+    const Marks all = is_staged()
                           ? needs(mapped(loop_.effects, [](const auto& each) { return &each; }))
                           : Marks(loop_.values.size(), true);
     if (tiling_.chunks == 1) load_vectors(all, true);
     const int64_t step = tiling_.bands * tiling_.band_rows();
-    if (step < tiling_.rows) {
+    if (step < tiling_.rows && !is_staged()) {
       const bool only_sums = std::ranges::all_of(
           loop_.effects, [](const Instruction& effect) { return effect.op == Op::column_sum; });
       line("#pragma unroll {}", only_sums && !by_rows_ ? 2 : 1);
@@ -52,7 +53,7 @@ class Writer {
     if (by_rows_) reduce_rows();
     write_effects();
     line("}}");
-    write_column_sums();
+    write_totals();
     return std::move(text_);
   }
 
@@ -84,6 +85,8 @@ class Writer {
   static std::string_view kept_type(const Instruction& value) {
     return cuda_type(widened(value.type));
   }
+  bool is_staged() const { return !link_.handed_over.empty(); }
+  bool is_handed_over(int value) const { return std::ranges::count(link_.handed_over, value) > 0; }
   int summed_slots() const { return tiling_.slots_go_down ? 1 : tiling_.slots; }
 
   void declare() {
@@ -100,8 +103,22 @@ class Writer {
     line("constexpr int width = {}, slots = {}, lanes = {}, groups = {};", tiling_.width,
          tiling_.slots, tiling_.lanes, tiling_.groups);
     line("const Index lane = threadIdx.x {};", tiling_.transposed ? "/ groups" : "% lanes");
-    line("const Index group = threadIdx.x{} {};", link_.handed_over ? " % (groups * lanes)" : "",
+    line("const Index group = threadIdx.x{} {};", is_staged() ? " % (groups * lanes)" : "",
          tiling_.transposed ? "% groups" : "/ lanes");
+    declare_place();
+    if (by_rows_) line("using Row = Group<lanes, groups, {}>;", tiling_.transposed);
+    for (const Instruction& effect : loop_.effects) {
+      if (effect.op == Op::atomic_max) line("float largest{} = 0;", operand(effect));
+      if (effect.op != Op::column_sum) continue;
+      line("{} sums{}[{}][width] = {{}};", kept_type(effect), operand(effect), summed_slots());
+    }
+  }
+
+  void declare_place() {
+    if (is_staged()) {
+      line("const Index tile = block.place, start = block.start, end = block.end;");
+      return;
+    }
     line("const Index tile = block % {0}, band = block / {0};", tiling_.tiles);
     if (const int64_t rows = tiling_.matrix_rows; rows > 0 && rows < tiling_.rows) {
       line("const Index matrix = band / {0}, top = band % {0} * {1};",
@@ -110,11 +127,6 @@ class Writer {
     } else {
       line("const Index matrix = 0, start = band * {}, top = start, end = {};", tiling_.band_rows(),
            tiling_.rows);
-    }
-    if (by_rows_) line("using Row = Group<lanes, groups, {}>;", tiling_.transposed);
-    for (const Instruction& effect : loop_.effects) {
-      if (effect.op != Op::column_sum) continue;
-      line("{} sums{}[{}][width] = {{}};", kept_type(effect), operand(effect), summed_slots());
     }
   }
 
@@ -133,11 +145,11 @@ class Writer {
 
   // After the loop's other loads, which are in flight meanwhile.
   void finish_matmul() {
-    if (link_.handed_over) {
-      line("Pack<{1}, width> x{0}[slots];\nresults.take(x{0});", *link_.handed_over,
-           cuda_type(loop_.left().type));
-      return;
+    for (int twin = 0; const int value : link_.handed_over) {
+      line("Pack<{1}, width> x{0}[slots];\nresults.take(x{0}, {2});", value,
+           cuda_type(link_.handed_as), twin++);
     }
+    if (is_staged()) return;
     if (link_.taken) {
       line("look_ahead();");
       line("multiplier.finish(shared_at<{}>({}), 0);", cuda_type(loop_.left().type),
@@ -168,7 +180,8 @@ class Writer {
     line("#pragma unroll\nfor (int k = 0; k < {}; ++k) {{",
          in_every_row ? summed_slots() : tiling_.slots);
     if (!in_every_row) {
-      line("const Index row = first + group{};", tiling_.slots_go_down ? " + k * groups" : "");
+      const std::string_view down = tiling_.slots_touch ? " * slots + k" : " + k * groups";
+      line("const Index row = first + group{};", tiling_.slots_go_down ? down : "");
     }
     const std::string_view part = tiling_.chunks > 1 ? "chunk" : "tile";
     line("const Index column = ({} * lanes + lane) * width;",
@@ -256,11 +269,21 @@ class Writer {
   void load_vectors(const Marks& needed, bool every_row) {
     start_loads(needed, every_row);
     for (const Instruction& value : loop_.values) {
-      if (value.op != Op::bernoulli || every_row || !needed[number_of(value)]) continue;
+      if (every_row || !needed[number_of(value)]) continue;
+      if (value.op == Op::low_rank) multiply_low_rank(value);
+      if (value.op != Op::bernoulli) continue;
       line("Pack<bool, width> x{}[slots] = {{}};", number_of(value));
       is_shared(value) ? open_all_slots() : open_slots();
       line("x{}[k] = {};\n}}", number_of(value), draw_call(value, tiling_.width));
     }
+  }
+
+  void multiply_low_rank(const Instruction& value) {
+    const Instruction& left = loop_.values[value.arguments[0]];
+    const Instruction& right = loop_.values[value.arguments[1]];
+    line("Pack<{}, width> x{}[slots];", cuda_type(value.type), number_of(value));
+    line("low_rank<{}>(x{}, p{}, p{}, first + group / 4 * 16, tile * lanes * width);",
+         sides_of(left.view, right.view), number_of(value), operand(left), operand(right));
   }
 
   void start_loads(const Marks& needed, bool every_row) {
@@ -288,10 +311,14 @@ class Writer {
   }
 
   std::string element(const Instruction& value) const {
-    if (number_of(value) == link_.handed_over)
+    if (is_handed_over(number_of(value)) || value.op == Op::low_rank)
       return fmt::format("element(x{}[k], j)", number_of(value));
-    if (value.op == Op::cast && value.arguments[0] == link_.handed_over)
+    if (value.op == Op::cast && is_handed_over(value.arguments[0]) && value.type == link_.handed_as)
       return fmt::format("v{}", value.arguments[0]);
+    if (is_staged() && value.type == DType::f32 && (value.op == Op::div || value.op == Op::sqrt)) {
+      return fmt::format("{}(v{})", value.op == Op::div ? "quotient" : "root",
+                         fmt::join(value.arguments, ", v"));
+    }
     if (value.op == Op::column) return "column + j";
     if (value.op == Op::gather) return fmt::format("element(x{}, j)", number_of(value));
     if (is_matmul(value.op) || value.op == Op::bernoulli)
@@ -314,14 +341,15 @@ class Writer {
     }
     for (int value = static_cast<int>(needed.size()); value-- > 0;) {
       if (is_row_value(value) || loop_.values[value].op == Op::factor) needed[value] = false;
-      if (!needed[value] || value == link_.handed_over) continue;
+      if (!needed[value] || is_handed_over(value)) continue;
       for (const int argument : loop_.values[value].arguments) needed[argument] = true;
     }
     return needed;
   }
 
-  static bool writes_vector(const Instruction& user) {
-    return user.op == Op::store || user.op == Op::scatter_add || user.op == Op::hold;
+  bool writes_vector(const Instruction& user) const {
+    return (user.op == Op::store && !stores_down(user)) || user.op == Op::scatter_add ||
+           user.op == Op::hold;
   }
 
   void sweep(const Instructions& users) {
@@ -330,6 +358,10 @@ class Writer {
     if (tiling_.chunks > 1) {
       line("#pragma unroll 1\nfor (Index chunk = 0; chunk < {}; ++chunk) {{", tiling_.chunks);
       load_vectors(needed, false);
+    }
+    for (const Instruction* user : users) {
+      if (stores_down(*user))
+        line("{} down{}[slots][width] = {{}};", kept_type(*user), operand(*user));
     }
     open_slots();
     for (const Instruction& value : loop_.values) {
@@ -352,6 +384,25 @@ class Writer {
     line("}}");
     for (const Instruction* user : users) write_vector(*user);
     line("{}", tiling_.chunks > 1 ? "}}" : "}");
+    for (const Instruction* user : users) {
+      if (stores_down(*user)) store_down(*user);
+    }
+  }
+
+  // Vectors of rows have to start where a band does.
+  bool stores_down(const Instruction& user) const {
+    return tiling_.slots_touch && is_transposed(user, tiling_.columns) &&
+           (tiling_.matrix_rows % 4 == 0 || tiling_.matrix_rows == tiling_.rows);
+  }
+
+  void store_down(const Instruction& store) {
+    const std::string_view place =
+        "[&](int r, int c) { const Index row = first + group / 4 * 16 + r, column = tile * lanes * "
+        "width + c;";
+    line("store_transposed<{}>(down{},", cuda_type(store.type), operand(store));
+    line("{} return row < end && column < {} ? int(smaller<Index>(end - row, 4)) : 0; }},", place,
+         tiling_.columns);
+    line("{} return {}; }});", place, address(store, "column"));
   }
 
   static std::string_view rule_of(const Instruction& reduction) {
@@ -364,6 +415,10 @@ class Writer {
       line("if (j < count) required(v{});", value);
     } else if (user.op == Op::column_sum) {
       line("sums{}[{}][j] += v{};", operand(user), tiling_.slots_go_down ? "0" : "k", value);
+    } else if (user.op == Op::atomic_max) {
+      line("if (j < count) largest{0} = larger(largest{0}, v{1});", operand(user), value);
+    } else if (stores_down(user)) {
+      line("down{}[k][j] = v{};", operand(user), value);
     } else if (is_effect(user.op)) {
       line("y{}[j] = v{};", operand(user), value);
     } else {
@@ -374,9 +429,9 @@ class Writer {
   void write_vector(const Instruction& user) {
     if (!writes_vector(user)) return;
     if (user.op == Op::hold) {
-      line("hold<{}, {}>(y{}, count, shared_at<{}>({}) + group * {} + column);", link_.cluster,
-           link_.readers, operand(user), cuda_type(user.type), link_.left->offset,
-           link_.left->leading);
+      line("{}<{}, {}>(y{}, count, shared_at<{}>({}) + group * {} + column);",
+           link_.sends_to ? "send" : "hold", link_.sends_to.value_or(link_.cluster), link_.readers,
+           operand(user), cuda_type(user.type), link_.left->offset, link_.left->leading);
       return;
     }
     const auto [kind, arguments] = transfer(user);
@@ -464,20 +519,28 @@ class Writer {
     sweep(swept);
   }
 
-  void write_column_sums() {
+  void write_totals() {
     for (const Instruction& effect : loop_.effects) {
-      if (effect.op != Op::column_sum) continue;
-      const std::string place =
-          fmt::format("p{0} + band * {1} + tile * {2}, {3}LL - tile * {2}", operand(effect),
-                      effect.view.strides[0], block_columns(), tiling_.columns);
-      line("{}(sums{}, {});",
-           link_.handed_over ? "results.write_column_sums" : "write_column_sums<lanes, groups>",
-           operand(effect), place);
-      if (effect.view.sizes[0] == tiling_.bands) continue;
-      line("clear_spare_sums<{}, {}>({}, {}, ({} - band) / {});", block_columns(),
-           tiling_.threads(), place, tiling_.bands * effect.view.strides[0],
-           effect.view.sizes[0] - 1, tiling_.bands);
+      if (effect.op == Op::atomic_max) line("raise_to(p{0}, largest{0});", operand(effect));
+      if (effect.op == Op::column_sum) write_column_sums(effect);
     }
+  }
+
+  void write_column_sums(const Instruction& effect) {
+    const int64_t rows = effect.view.sizes[0];
+    const int64_t apart = effect.view.strides[0];
+    const std::string place =
+        fmt::format("p{0} + {1} * {2} + tile * {3}, {4}LL - tile * {3}", operand(effect),
+                    is_staged() ? "0" : "band", apart, block_columns(), tiling_.columns);
+    if (is_staged()) {
+      line("results.template write_column_sums<{}, {}>(sums{}, {});", rows, apart, operand(effect),
+           place);
+      return;
+    }
+    line("write_column_sums<lanes, groups>(sums{}, {});", operand(effect), place);
+    if (rows == tiling_.bands) return;
+    line("clear_spare_sums<{}, {}>({}, {}, ({} - band) / {});", block_columns(), tiling_.threads(),
+         place, tiling_.bands * apart, rows - 1, tiling_.bands);
   }
 
   Loop loop_;

@@ -69,12 +69,20 @@ std::string in_turn(const std::vector<Loop>& loops, const std::vector<Member>& m
   int64_t operands = 0;
   for (size_t i = 0; i < loops.size(); ++i) {
     declarations += multiplier_of(loops[i], layout.links[i], i, operands);
-    text += fmt::format("meet_cluster<{}>();\n", layout.cluster);
+    const bool is_sent = i > 0 && layout.links[i - 1].sends_to;
+    if (is_sent) {
+      declarations += fmt::format(
+          "if (threadIdx.x == {0}) expect_rows({0}, min({1} - band * {2}, {2}U) * {3});\n", i,
+          loops[i].rows(), loops[i].tile.rows,
+          loops[i - 1].columns * size_of(loops[i].left().type));
+    }
+    text += fmt::format("meet_cluster<{}>();\n", is_sent ? 1 : layout.cluster);
     if (i == 0) text += loops[0].early ? "begin0();\nstart();\n" : "start();\nbegin0();\n";
     text += fmt::format(
-        "if (tile < {0}) loop{1}(operands.at + {2}, band * {0} + tile, multiplier{3}, begin{4}); "
-        "else begin{4}();\n",
-        members[i].tiling.tiles, members[i].function, operands, i, i + 1);
+        "if (tile < {0}) loop{1}(operands.at + {2}, band * {0} + tile, multiplier{3}, "
+        "[&] {{ begin{4}(); {5} }}); else begin{4}();\n",
+        members[i].tiling.tiles, members[i].function, operands, i, i + 1,
+        is_sent ? fmt::format("link_barrier({}).await(0);", i) : "");
     operands += members[i].operands;
   }
   return declarations + text;
@@ -91,11 +99,11 @@ bool wants_two_blocks_each(const std::vector<Loop>& loops, int threads) {
 }  // namespace
 
 std::string name_of_kernel(const std::vector<Loop>& loops) {
-  constexpr std::array telling{Op::matmul,   Op::tf32_matmul, Op::gather,     Op::bernoulli,
-                               Op::row_max,  Op::row_sum,     Op::pick,       Op::exp,
-                               Op::fast_exp, Op::log,         Op::tanh,       Op::erf,
-                               Op::logistic, Op::sin,         Op::sqrt,       Op::rsqrt,
-                               Op::maximum,  Op::column_sum,  Op::scatter_add};
+  constexpr std::array telling{
+      Op::matmul,  Op::tf32_matmul, Op::windows,    Op::low_rank, Op::gather,   Op::bernoulli,
+      Op::row_max, Op::row_sum,     Op::pick,       Op::exp,      Op::fast_exp, Op::log,
+      Op::tanh,    Op::erf,         Op::logistic,   Op::sin,      Op::sqrt,     Op::rsqrt,
+      Op::maximum, Op::column_sum,  Op::scatter_add};
   std::string name = is_chain(loops) ? "chain" : loops.size() > 1 ? "loops" : "loop";
   for (const Op op : telling) {
     if (std::ranges::any_of(loops, [op](const Loop& loop) { return loop.has(op); }))
@@ -132,6 +140,7 @@ LoopKernel generate(const std::vector<Loop>& loops) {
 
   std::string text = fmt::format("#include \"{}.cuh\"\nusing namespace stepgraph::device;\n",
                                  tile_threads > 0 ? "chains" : "loops");
+  if (layout.cluster > 1) text += "#include \"chain_links.cuh\"\n";
   if (std::ranges::any_of(loops, [](const Loop& loop) { return loop.has(Op::bernoulli); }))
     text += "#include \"philox.cuh\"\n";
   for (size_t i = 0; i < bodies.size(); ++i) {

@@ -49,12 +49,16 @@ int64_t sum_bytes(const Loop& loop) {
 std::string matmul_type(const Loop& loop, const std::optional<Held>& left) {
   View from = loop.left().view;
   if (left) from = {0, from.dtype, {loop.tile.rows, from.sizes.back()}, {left->leading, 1}};
-  const size_t last = loop.right().view.sizes.size() - 1;
   const Tile& tile = loop.tile;
-  return fmt::format("Matmul<{}, Precision::{}, {}, {}, {}, {}, {}, {}, {}>", cuda_type(from.dtype),
-                     loop.matmul()->op == Op::matmul ? "exact" : "tf32", side(from, last - 1, last),
-                     side(loop.right().view, last, last - 1), tile.rows, tile.columns, tile.across,
+  return fmt::format("Matmul<{}, Precision::{}, {}, {}, {}, {}, {}, {}>", cuda_type(from.dtype),
+                     loop.matmul()->op == Op::matmul ? "exact" : "tf32",
+                     sides_of(from, loop.right().view), tile.rows, tile.columns, tile.across,
                      tile.splits, rounds_at_once(loop));
+}
+
+std::string sides_of(const View& left, const View& right) {
+  const size_t last = right.sizes.size() - 1;
+  return side(left, last - 1, last) + ", " + side(right, last, last - 1);
 }
 
 int64_t batch_stride(const View& factor) {

@@ -29,6 +29,9 @@ int64_t sum_bytes(const Loop& loop);
 /// The `device::Matmul` of a loop, whose left factor may be held.
 std::string matmul_type(const Loop& loop, const std::optional<Held>& left);
 
+/// The `device::Side` of each factor of a product.
+std::string sides_of(const View& left, const View& right);
+
 /// From one matrix of a factor to the next, in elements.
 int64_t batch_stride(const View& factor);
 

@@ -25,11 +25,12 @@ LoopKernel QuantizeCall::kernel() const {
   std::string name = fmt::format("quantize_{}x{}", rows, columns);
   std::string text = fmt::format(
       "#include \"quantize.cuh\"\nusing namespace stepgraph::device;\n"
-      "struct Operands {{ void* at[4]; }};\n"
+      "struct Operands {{ void* at[5]; }};\n"
       "__global__ void __launch_bounds__({}) {}(const __grid_constant__ Operands operands) {{\n"
-      "quantize<{}, {}, {}, {}, {}, {}, {}>(operands.at);\n}}\n",
+      "quantize<{}, {}, {}, {}, {}, {}, {}>(operands.at, {}, {});\n}}\n",
       side, name, cuda_type(matrix.dtype), format == DType::f8e4m3 ? "E4M3" : "E5M2", rows, columns,
-      matrix.strides[0], by_rows, by_columns);
+      matrix.strides[0], by_rows, by_columns, literal(largest_of(format), DType::f32),
+      literal(least_scale, DType::f32));
   return {{std::move(text), std::move(name)},
           {.blocks = static_cast<int>(ceil_div(rows, side) * ceil_div(columns, side)),
            .threads = side,

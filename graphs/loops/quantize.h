@@ -7,6 +7,9 @@ namespace stepgraph::loops {
 /// What the sizes of an FP8 matrix have to be multiples of.
 inline constexpr int64_t fp8_unit = 16;
 
+/// The product of two scales is then still a normal float32.
+inline constexpr double least_scale = 0x1p-60;
+
 /// The largest finite value of an FP8 type.
 constexpr double largest_of(DType format) {
   return format == DType::f8e4m3 ? 448 : 57344;

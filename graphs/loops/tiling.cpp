@@ -26,8 +26,9 @@ int power_of_two_over(int64_t count, int most) {
 // The longest rows in which every view has one stride.
 int64_t natural_columns(const Loop& loop) {
   int64_t columns = loop.elements;
-  loop.for_each_access(
-      [&](const Instruction& access) { columns = std::gcd(columns, access.view.sizes.back()); });
+  loop.for_each_access([&](const Instruction& access) {
+    if (access.op != Op::atomic_max) columns = std::gcd(columns, access.view.sizes.back());
+  });
   for (const Instruction& value : loop.values) {
     if (value.op == Op::bernoulli) columns = std::gcd(columns, value.view.sizes.back());
   }
@@ -40,6 +41,7 @@ class Tiler {
     tiling_.columns = loop.columns > 0 ? loop.columns : natural_columns(loop);
     tiling_.rows = loop.elements / tiling_.columns;
     loop.for_each_access([&](const Instruction& access) {
+      if (access.op == Op::atomic_max) return;
       if (access.op == Op::column_sum) {
         partial_rows_ = access.view.sizes[0];
         return;
@@ -62,6 +64,8 @@ class Tiler {
       tile_transposed();
     } else if (loop_.reduces_rows()) {
       tile_rows();
+    } else if (transposes()) {
+      tile_to_transpose();
     } else {
       tile_freely();
     }
@@ -143,6 +147,21 @@ class Tiler {
     const bool is_large = is_light && vectors() > most_slots * summing_threads;
     tiling_.lanes = is_large ? most_threads : summing_threads;
     tiling_.slots = is_held ? static_cast<int>(ceil_div(vectors(), tiling_.lanes)) : 4;
+  }
+
+  bool transposes() const {
+    return partial_rows_ == 0 && tiling_.rows >= warp && vectors() >= warp / 4 &&
+           std::ranges::any_of(loop_.effects, [&](const Instruction& effect) {
+             return is_transposed(effect, tiling_.columns);
+           });
+  }
+
+  void tile_to_transpose() {
+    tiling_.slots_go_down = tiling_.slots_touch = true;
+    tiling_.slots = 4;
+    tiling_.lanes = warp / 4;
+    tiling_.groups = plain_threads / tiling_.lanes;
+    tiling_.tiles = ceil_div(vectors(), tiling_.lanes);
   }
 
   void tile_freely() {
@@ -229,6 +248,14 @@ Reach reach_of(const RowsAndColumns& view, int width) {
                      std::ranges::all_of(view.rows.strides, aligned) &&
                      std::all_of(columns.strides.begin(), columns.strides.end() - 1, aligned);
   return whole ? Reach::vector : Reach::scattered;
+}
+
+bool is_transposed(const Instruction& access, int64_t columns) {
+  if (access.op != Op::store || !is_floating(access.type)) return false;
+  RowsAndColumns view = *split_at(access.view, columns);
+  std::swap(view.rows, view.columns);
+  std::swap(view.rows.offset, view.columns.offset);
+  return view.rows.strides.back() > 1 && reach_of(view, 4) == Reach::vector;
 }
 
 }  // namespace stepgraph::loops

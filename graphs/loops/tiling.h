@@ -17,6 +17,9 @@ struct Tiling {
   int groups = 1;
   /// The slots lie in one column of several rows, so that what goes by column is loaded once.
   bool slots_go_down = false;
+  /// Those rows are four neighbours, and a group has eight lanes. So a warp can store its rows of
+  /// a column together, where `is_transposed`.
+  bool slots_touch = false;
   /// Neighbouring threads are in neighbouring groups, for rows that lie side by side in memory.
   bool transposed = false;
   /// A warp has four rows of eight lanes, which share the draws that `runs_down` names.
@@ -43,5 +46,8 @@ enum class Reach : uint8_t { vector, repeated, scattered };
 
 /// How a thread reaches `width` elements of a row, given that buffers start at multiples of 16.
 Reach reach_of(const RowsAndColumns& view, int width);
+
+/// Whether it is a store of floating numbers that has vectors of four rows, and none of columns.
+bool is_transposed(const Instruction& access, int64_t columns);
 
 }  // namespace stepgraph::loops

@@ -106,7 +106,7 @@ View Builder::in_order(const View& tensor) const {
 }
 
 Value Builder::add(loops::Instruction value) {
-  need(loops::is_supported(value.type));
+  need(loops::is_supported(value.type) || value.op == Op::factor);
   value.view.written = false;
   return {&loop_, loop_.add(std::move(value))};
 }
@@ -145,10 +145,22 @@ Value Builder::bernoulli(const View& state, int64_t limit, int64_t threads, int6
 }
 
 Value Builder::matmul(const View& left, const View& right, bool tf32) {
-  const auto factor = [&](const View& matrix) {
-    return add({.op = Op::factor, .type = matrix.dtype, .view = matrix}).number;
+  return matmul({factor(left), factor(right)}, tf32);
+}
+
+Value Builder::matmul(const std::vector<Value>& factors, bool tf32) {
+  return add({tf32 ? Op::tf32_matmul : Op::matmul, DType::f32, mapped(factors, &Value::number)});
+}
+
+Value Builder::factor(const View& matrix) {
+  return add({.op = Op::factor, .type = matrix.dtype, .view = matrix});
+}
+
+Value Builder::windows(const View& images, const std::vector<int64_t>& constants) {
+  const auto number = [&](int64_t each) {
+    return constant(static_cast<double>(each), DType::i64).number;
   };
-  return add({tf32 ? Op::tf32_matmul : Op::matmul, DType::f32, {factor(left), factor(right)}});
+  return add({Op::windows, images.dtype, mapped(constants, number), 0, images});
 }
 
 void Builder::add_effect(Op op, View view, const std::vector<Value>& operands) {
@@ -173,6 +185,10 @@ void Builder::sum_columns(const View& partial_sums, Value value) {
 
 void Builder::scatter_add(const View& table, Value row, Value value, Value wanted) {
   add_effect(Op::scatter_add, table, {row, value.to(table.dtype), wanted});
+}
+
+void Builder::atomic_max(const View& largest, Value value) {
+  add_effect(Op::atomic_max, largest, {value.to(DType::f32)});
 }
 
 Value Builder::is_column(Value index) const {

@@ -85,11 +85,16 @@ class Builder {
   Value bernoulli(const View& state, int64_t limit, int64_t threads, int64_t run);
   /// The loop's rows and columns are the matmul's.
   Value matmul(const View& left, const View& right, bool tf32);
+  /// The same for values of `factor` or `windows`.
+  Value matmul(const std::vector<Value>& factors, bool tf32);
+  Value factor(const View& matrix);
+  Value windows(const View& images, const std::vector<int64_t>& constants);
 
   void store(const View& tensor, Value value);
   void store_in_order(const View& view, Value value);
   void sum_columns(const View& partial_sums, Value value);
   void scatter_add(const View& table, Value row, Value value, Value wanted);
+  void atomic_max(const View& largest, Value value);
   void require(Value condition);
   /// Whether an index names a place in a row.
   Value is_column(Value index) const;

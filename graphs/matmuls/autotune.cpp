@@ -1,15 +1,14 @@
 #include "stepgraph/graphs/matmuls/autotune.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "stepgraph/graphs/plan/cost.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph::matmuls {
 namespace {
-
-// A generated kernel can still join a chain or a group, so it may be a little slower.
-constexpr double allowance = 1.04;
 
 bool holds(const std::vector<int>& entries, int entry) {
   return std::ranges::find(entries, entry) != entries.end();
@@ -40,10 +39,11 @@ std::optional<std::vector<int>> followers(const Rewriter& rewriter, const std::v
 const Candidate* fastest(const Choice& choice, std::vector<double>::const_iterator& time) {
   const auto own = time;
   if (choice.optional) time += std::ssize(choice.entries);
-  double least = choice.optional ? allowance * std::accumulate(own, time, 0.0) : HUGE_VAL;
+  double least = choice.optional ? choice.allowance * std::accumulate(own, time, 0.0) : HUGE_VAL;
   const Candidate* best = nullptr;
   for (const Candidate& candidate : choice.candidates) {
-    double total = *time++;
+    const auto first = std::exchange(time, time + 1 + std::ssize(candidate.preparations));
+    double total = std::accumulate(first, time, -candidate.saving);
     for (int i = 0; choice.optional && i < std::ssize(choice.entries); ++i) {
       if (!holds(candidate.entries, choice.entries[i])) total += own[i];
     }
@@ -52,6 +52,30 @@ const Candidate* fastest(const Choice& choice, std::vector<double>::const_iterat
     best = &candidate;
   }
   return best;
+}
+
+// A staged kernel takes about a second to compile, so the entries are timed first.
+void drop_hopeless(const Rewriter& rewriter, std::vector<Choice>& choices, const Target& target) {
+  constexpr double hopeless = 1.15;
+  std::vector<int> entries;
+  for (const Choice& choice : choices) {
+    if (choice.timed && choice.optional &&
+        std::ranges::any_of(choice.candidates, &Candidate::estimate))
+      entries.insert(entries.end(), choice.entries.begin(), choice.entries.end());
+  }
+  if (entries.empty()) return;
+  const std::vector<double> times = target.time(
+      mapped(entries, [&](int entry) { return rewriter[entry].node; }), rewriter.buffers());
+  std::map<int, double> time_of;
+  for (size_t i = 0; i < entries.size(); ++i) time_of[entries[i]] = times[i];
+  std::erase_if(choices, [&](Choice& choice) {
+    std::erase_if(choice.candidates, [&](const Candidate& candidate) {
+      double rival = candidate.saving;
+      for (const int entry : candidate.entries) rival += time_of[entry];
+      return choice.timed && choice.optional && candidate.estimate > hopeless * rival;
+    });
+    return choice.candidates.empty();
+  });
 }
 
 }  // namespace
@@ -77,18 +101,28 @@ bool put_in(Rewriter& rewriter, std::vector<int>& order, const Candidate& winner
   std::stable_partition(rest, end, is_own);
   for (const int entry : winner.entries) rewriter.remove(entry);
   rewriter.replace(winner.entries[0], winner.call);
+  for (const auto& [call, after] : winner.preparations) {
+    const auto place = std::ranges::find(order, after < 0 ? winner.entries[0] : after);
+    order.insert(after < 0 ? place : place + 1, rewriter.add(call));
+  }
+  if (winner.follow_up) winner.follow_up(rewriter);
   return true;
 }
 
-Program settle(Rewriter rewriter, const std::vector<Choice>& choices, const Target& target) {
+Program settle(Rewriter rewriter, std::vector<Choice> choices, const Target& target) {
+  if (target.time) drop_hopeless(rewriter, choices, target);
   std::vector<double> times;
   if (target.time && !choices.empty()) {
     std::vector<Node> calls;
     for (const Choice& choice : choices) {
+      if (!choice.timed) continue;
       for (const int entry : choice.entries) {
         if (choice.optional) calls.push_back(rewriter[entry].node);
       }
-      for (const Candidate& candidate : choice.candidates) calls.push_back(candidate.call);
+      for (const Candidate& candidate : choice.candidates) {
+        calls.push_back(candidate.call);
+        for (const Preparation& each : candidate.preparations) calls.push_back(each.call);
+      }
     }
     times = target.time(calls, rewriter.buffers());
   }
@@ -96,7 +130,7 @@ Program settle(Rewriter rewriter, const std::vector<Choice>& choices, const Targ
   auto time = times.cbegin();
   for (const Choice& choice : choices) {
     const Candidate* likeliest = choice.likely ? choice.candidates.data() : nullptr;
-    if (const Candidate* winner = target.time ? fastest(choice, time) : likeliest) {
+    if (const Candidate* winner = target.time && choice.timed ? fastest(choice, time) : likeliest) {
       put_in(rewriter, order, *winner);
     }
   }
@@ -111,7 +145,7 @@ bool can_join(const Rewriter& rewriter, const std::vector<int>& entries) {
 bool can_time(const Loop& loop) {
   return std::ranges::all_of(loop.values, [](const Instruction& value) {
     return loops::widened(value.type) != DType::i64 || value.op == Op::load ||
-           value.op == Op::constant || value.op == Op::column;
+           value.op == Op::factor || value.op == Op::constant || value.op == Op::column;
   });
 }
 

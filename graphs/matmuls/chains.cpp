@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "stepgraph/graphs/loops/chain.h"
+#include "stepgraph/graphs/loops/staged.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/support/numbers.h"
@@ -16,7 +17,8 @@ using namespace matmuls;
 constexpr size_t most_loops = 24;
 constexpr size_t most_shapes_timed = 4;
 constexpr int warps = 8;
-constexpr double meeting_microseconds = 0.8;    // of a cluster, which has to wait for its stores
+constexpr double meeting_microseconds = 0.8;  // of a cluster, which has to wait for its stores
+constexpr double sending_microseconds = 0.6;
 constexpr int64_t most_columns = 512;           // that one block takes
 constexpr int64_t most_weight_bytes = 1 << 20;  // which each cluster reads
 constexpr double most_delay = 5;  // microseconds, of the chain's start for a later loop's operand
@@ -57,7 +59,8 @@ bool keeps_to_its_rows(const Loop& earlier, const Loop& later) {
 
 // The loop as a part of a chain over this many rows.
 std::optional<Loop> as_stage(std::optional<Loop> loop, int64_t rows) {
-  if (!loop || loop->elements % rows != 0 || !can_time(*loop)) return std::nullopt;
+  if (!loop || loop->elements % rows != 0 || !can_time(*loop) || is_staged(*loop))
+    return std::nullopt;
   if (loop->columns == 0) loop->columns = loop->elements / rows;
   const bool suits = loop->matmul() != nullptr ? loop->left().view.sizes.size() == 2 &&
                                                      loop->right().view.bytes() <= most_weight_bytes
@@ -106,11 +109,15 @@ std::optional<Shaped> shaped(const std::vector<Loop>& stages, int rows, int clus
     if (!tiled) return std::nullopt;
     tiled->loop.follows = !chain.loops.empty();
     chain.loops.push_back(std::move(tiled->loop));
-    chain.microseconds += tiled->microseconds + (cluster > 1 ? meeting_microseconds : 0);
+    chain.microseconds += tiled->microseconds;
   }
   const loops::Layout layout = lay_out(chain.loops);
   if (layout.cluster != cluster || !layout.fits()) return std::nullopt;
   hold_left_factors(chain.loops);
+  for (const loops::Link& link : lay_out(chain.loops).links) {
+    if (cluster > 1)
+      chain.microseconds += link.sends_to ? sending_microseconds : meeting_microseconds;
+  }
   return chain;
 }
 

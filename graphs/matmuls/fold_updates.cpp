@@ -4,6 +4,7 @@
 #include <map>
 
 #include "stepgraph/graphs/fusion/update_parts.h"
+#include "stepgraph/graphs/loops/staged.h"
 #include "stepgraph/graphs/lower/update_rule.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/graphs/passes/pass.h"
@@ -91,7 +92,12 @@ Choice choice_of(const Rewriter& rewriter, const Part& part) {
   const std::optional<Loop> both =
       fusion::merged(rewriter, maker, *made, part.entry, *rewriter[part.entry].loop);
   if (!both) return choice;
-  std::vector<Tiled> all = both->matmul() != nullptr ? tilings(*both) : std::vector{Tiled{*both}};
+  // A large update runs well beside other calls, so there timing decides.
+  choice.optional = is_staged(*made);
+  choice.likely = !choice.optional;
+  std::vector all{Tiled{*both}};
+  if (both->matmul() != nullptr)
+    all = is_staged(*made) ? staged_tilings(*both, most_tiles_timed_with_update) : tilings(*both);
   all.resize(std::min(all.size(), most_tiles_timed_with_update));
   for (const Tiled& tiled : all)
     choice.candidates.push_back(make_candidate(rewriter, choice.entries, {tiled.loop}));
@@ -99,7 +105,7 @@ Choice choice_of(const Rewriter& rewriter, const Part& part) {
 }
 
 // The updates whose gradients all come from single loops, and are matmuls or else small.
-std::set<int> candidates(const Program& program) {
+std::set<int> candidates(const Program& program, bool staged) {
   std::map<int, const Node*> writers;
   std::set<int> found;
   for (int index = 0; index < std::ssize(program.nodes); ++index) {
@@ -108,6 +114,7 @@ std::set<int> candidates(const Program& program) {
       const Node* advance = writers[own_calls::view_at(node, Update::coefficients).buffer];
       bool all = advance != nullptr && !fusion::may_skip(*advance);
       bool multiplies = false;
+      bool has_staged = false;
       int64_t elements = 0;
       for (const Argument& gradient : list_at(node, Update::gradients)) {
         const Node* writer = writers[gradient.get<View>()->buffer];
@@ -116,8 +123,10 @@ std::set<int> candidates(const Program& program) {
         all = all && loop && gradient.get<View>()->dtype != DType::f64;
         elements += gradient.get<View>()->numel();
         multiplies = multiplies || (loop && loop->matmul() != nullptr);
+        has_staged = has_staged || (loop && is_staged(*loop));
       }
-      if (all && (multiplies || elements <= few_elements)) found.insert(index);
+      if (all && has_staged == staged && (multiplies || elements <= few_elements))
+        found.insert(index);
     }
     for (const Access& access : accesses(node)) {
       if (access.writes) writers[access.buffer] = &node;
@@ -127,11 +136,11 @@ std::set<int> candidates(const Program& program) {
 }
 
 // Lets the loops that make an update's gradients do that update.
-Program fold_updates(Program program, const PassOptions& options) {
+Program fold_updates(Program program, const PassOptions& options, bool staged) {
   if (options.keep_scopes || fusion::has_collectives(program) ||
       !loops::mentions(program, Op::factor))
     return program;
-  for (std::set<int> updates = candidates(program); !updates.empty();) {
+  for (std::set<int> updates = candidates(program, staged); !updates.empty();) {
     std::vector<Part> parts;
     Rewriter rewriter = with_loops_for(program, updates, parts);
     const size_t count = updates.size();
@@ -147,7 +156,14 @@ Program fold_updates(Program program, const PassOptions& options) {
   return program;
 }
 
-const RegisterPass fold_updates_pass("fold-updates", fold_updates);
+PassFunction folding(bool staged) {
+  return [=](Program program, const PassOptions& options) {
+    return fold_updates(std::move(program), options, staged);
+  };
+}
+
+const RegisterPass fold_updates_pass("fold-updates", folding(false));
+const RegisterPass fold_large_updates_pass("fold-large-updates", folding(true));
 
 }  // namespace
 }  // namespace stepgraph

@@ -1,9 +1,8 @@
 // Multiplies FP8 copies of a matmul's factors, where the user allows that and it is faster:
 //
-//   matmul_(y, x, w)   becomes   maxima = row_max(abs(x)), in the loop that makes x if it can be
-//                                scale = max(maxima) / 448
-//                                quantize_(x8, x8 by columns, x, scale), and the same for w
-//                                scaled_matmul_(y, x8, w8, their scales)
+//   matmul_(y, x, w)   becomes   largest = max(abs(x)), in the loop that makes x if it can be
+//                                quantize_(x8, x8 by columns, scale, x, largest), and the same for
+//                                w scaled_matmul_(y, x8, w8, their scales)
 //
 // A layer's three matmuls share the copies of its input, its weight and its gradient.
 #include <algorithm>
@@ -28,7 +27,6 @@ using own_calls::view_at;
 
 constexpr Layouts by_rows = 1;
 constexpr Layouts by_columns = 2;
-constexpr double least_scale = 0x1p-60;  // the product of two is still a normal float32
 
 View transposed(const View& matrix) {
   return permuted(matrix, {1, 0});
@@ -85,22 +83,14 @@ struct Factor {
   DType format = DType::f8e4m3;
   int writer = -1;
   int first_user = 0;
-  View maxima;
+  View largest;
   View scale;
   View by_rows;
   View by_columns;
 
-  Loop find_maxima() const {
-    lower::Builder builder(matrix.sizes, {0, 1}, matrix.sizes[1]);
-    builder.store(maxima, row_max(lower::apply(Op::abs, {builder.load(matrix)})));
-    return builder.loop();
-  }
-
-  // It is NaN or infinite if an element is, and then so is the whole product.
-  Loop find_scale() const {
-    lower::Builder builder({1, matrix.sizes[0]}, {0, 1}, matrix.sizes[0]);
-    const lower::Value wanted = row_max(builder.load_in_order(maxima)) / loops::largest_of(format);
-    builder.store(scale, lower::apply(Op::maximum, {wanted, wanted.like(least_scale)}));
+  Loop find_largest() const {
+    lower::Builder builder(matrix);
+    builder.atomic_max(largest, lower::apply(Op::abs, {builder.load(matrix)}));
     return builder.loop();
   }
 };
@@ -125,13 +115,13 @@ class Narrower {
         if (taken[i]) wanted[sharers_[i].matrices.at(side)] |= sharers_[i].layouts.at(side);
       }
     }
-    // Loops merge while the matmuls still show that their stores are needed.
-    std::vector<bool> has_maxima(factors_.size());
+    std::vector<bool> has_largest(factors_.size());
     for (size_t i = 0; i < factors_.size(); ++i) {
-      const std::optional<Loop> loop = wanted[i] != 0 ? with_maxima(factors_[i]) : std::nullopt;
+      const std::optional<Loop> loop = wanted[i] != 0 ? with_largest(factors_[i]) : std::nullopt;
       if (loop) rewriter_.replace(factors_[i].writer, *loop);
-      has_maxima[i] = loop.has_value();
+      has_largest[i] = loop.has_value();
     }
+    std::vector<int> order = clear_largest(wanted);
     std::map<int, std::vector<Node>> calls;  // in place of an entry
     for (size_t i = 0; i < entries_.size(); ++i) {
       if (!taken[i]) continue;
@@ -140,12 +130,11 @@ class Narrower {
       for (const int id : sharers_[i].matrices) {
         const Layouts layouts = std::exchange(wanted[id], 0);
         if (layouts == 0) continue;
-        std::ranges::move(preparations(factors_[id], layouts, has_maxima[id], origin),
+        std::ranges::move(preparations(factors_[id], layouts, has_largest[id], origin),
                           std::back_inserter(own));
       }
       std::ranges::move(narrow_matmul(i), std::back_inserter(own));
     }
-    std::vector<int> order;
     for (int entry = 0; entry < size; ++entry) {
       order.push_back(entry);
       if (!calls.contains(entry)) continue;
@@ -184,35 +173,66 @@ class Narrower {
         return id;
     }
     const std::vector<int64_t>& sizes = factor.matrix.sizes;
-    factor.maxima = rewriter_.add_temporary(DType::f32, {sizes[0], 1});
+    factor.largest = rewriter_.add_temporary(DType::f32, {1});
     factor.scale = rewriter_.add_temporary(DType::f32, {});
     factor.by_rows = rewriter_.add_temporary(factor.format, sizes);
     factor.by_columns = transposed(rewriter_.add_temporary(factor.format, {sizes[1], sizes[0]}));
-    // It gets no place in the order. Without a reader, merging would drop the maxima.
-    rewriter_.add(loops::make_call({factor.find_scale()}, {}));
     factors_.push_back(std::move(factor));
     return known.emplace_back(std::ssize(factors_) - 1);
   }
 
-  // The loop that writes the factor, where it can find the maxima too.
-  std::optional<Loop> with_maxima(const Factor& factor) const {
-    if (factor.writer < 0 || !rewriter_[factor.writer].loop) return std::nullopt;
-    const fusion::Entry& writer = rewriter_[factor.writer];
-    return fusion::merged(rewriter_, factor.writer, *writer.loop, -1, factor.find_maxima());
+  // Returns the new entries, which have to come first.
+  std::vector<int> clear_largest(const std::vector<Layouts>& wanted) {
+    std::vector<int> entries;
+    for (size_t next = 0; next < factors_.size();) {
+      lower::Builder builder(factors_[next].largest);
+      for (; next < factors_.size() && builder.loop().effects.size() < loops::most_operands;
+           ++next) {
+        if (wanted[next] != 0)
+          builder.store(factors_[next].largest, builder.constant(0, DType::f32));
+      }
+      if (builder.loop().effects.empty()) break;
+      Node call = loops::make_call({builder.loop()}, {.scope = rewriter_[0].node.scope});
+      call.parts = {"aten::zeros"};
+      entries.push_back(rewriter_.add(std::move(call)));
+    }
+    return entries;
   }
 
-  static std::vector<Node> preparations(const Factor& factor, Layouts layouts, bool has_maxima,
+  // The loop that writes the factor, where it can find the largest magnitude too.
+  std::optional<Loop> with_largest(const Factor& factor) const {
+    if (factor.writer < 0 || !rewriter_[factor.writer].loop) return std::nullopt;
+    Loop loop = *rewriter_[factor.writer].loop;
+    const bool is_whole = factor.matrix.bytes() == rewriter_.buffer(factor.matrix.buffer).bytes;
+    std::optional<lower::Value> largest;
+    int64_t found = 0;
+    for (const Instruction& effect : loop.effects) {
+      if (!has_view(effect.op) || !may_overlap(effect.view, factor.matrix)) continue;
+      if (effect.op != Op::store || effect.type != factor.matrix.dtype ||
+          (!is_whole && effect.view != coalesced(factor.matrix)))
+        return std::nullopt;
+      const lower::Value own =
+          lower::apply(Op::abs, {lower::Value{&loop, effect.arguments[0]}.to(effect.type)});
+      largest = largest ? lower::apply(Op::maximum, {*largest, own}) : own;
+      found += distinct_elements(effect.view);
+    }
+    if (!largest || found != factor.matrix.numel()) return std::nullopt;
+    loop.effects.push_back({Op::atomic_max, DType::f32, {largest->number}, 0, factor.largest});
+    return loop;
+  }
+
+  static std::vector<Node> preparations(const Factor& factor, Layouts layouts, bool has_largest,
                                         const Node& origin) {
     std::vector<Node> calls;
-    if (!has_maxima) calls.push_back(loops::make_call({factor.find_maxima()}, origin));
-    calls.push_back(loops::make_call({factor.find_scale()}, origin));
-    for (Node& call : calls) call.parts = {"aten::amax"};
+    if (!has_largest)
+      calls.emplace_back(loops::make_call({factor.find_largest()}, origin)).parts = {"aten::amax"};
     Node& call = calls.emplace_back(origin);
     call.op = own_calls::Quantize::op;
     call.arguments = {(layouts & by_rows) != 0 ? written(factor.by_rows) : Argument(),
                       (layouts & by_columns) != 0 ? written(factor.by_columns) : Argument(),
+                      written(factor.scale),
                       {factor.matrix},
-                      {factor.scale}};
+                      {factor.largest}};
     call.parts.clear();
     return calls;
   }
@@ -264,10 +284,10 @@ class Narrower {
       count(narrow_matmul(i), sharers_[i].gain, -1);
     }
     for (size_t i = 0; i < factors_.size(); ++i) {
-      const bool has_maxima = with_maxima(factors_[i]).has_value();
+      const bool has_largest = with_largest(factors_[i]).has_value();
       const Node& origin = rewriter_[factors_[i].first_user].node;
       for (const Layouts layouts : {by_rows, by_columns, by_rows | by_columns})
-        count(preparations(factors_[i], layouts, has_maxima, origin), costs[i].at(layouts), 1);
+        count(preparations(factors_[i], layouts, has_largest, origin), costs[i].at(layouts), 1);
     }
     const std::vector<double> times = options_.target.time
                                           ? options_.target.time(calls, rewriter_.buffers())

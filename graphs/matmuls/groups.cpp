@@ -2,6 +2,7 @@
 #include <map>
 
 #include "stepgraph/graphs/loops/chain.h"
+#include "stepgraph/graphs/loops/staged.h"
 #include "stepgraph/graphs/loops/tiling.h"
 #include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/graphs/passes/pass.h"
@@ -16,7 +17,7 @@ constexpr size_t most_members = 32;
 
 // A bias's gradient is a sum over rows that lie side by side, and suits a block of any size.
 bool can_share(const Loop& loop) {
-  return can_time(loop) &&
+  return can_time(loop) && !is_staged(loop) &&
          (loop.matmul() != nullptr || (loop.tile.rows == 0 && tile(loop).transposed));
 }
 

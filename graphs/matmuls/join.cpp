@@ -9,6 +9,7 @@
 
 #include "stepgraph/graphs/matmuls/autotune.h"
 #include "stepgraph/graphs/matmuls/side_by_side.h"
+#include "stepgraph/graphs/matmuls/terms.h"
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/own_calls.h"
 #include "stepgraph/graphs/program/text.h"
@@ -41,25 +42,6 @@ std::string settings_of(const Node& matmul) {
   return {matmul.arguments[Matmul::bias].get<View>() != nullptr ? 'b' : '-',
           *matmul.arguments[Matmul::relu].get<bool>() ? 'r' : '-',
           matmul.math.tf32_matmul ? 't' : '-', matmul.math.deterministic ? 'd' : '-'};
-}
-
-// For each value, the last one of the sum that it is a term of, if nothing else uses it on the way.
-std::vector<int> sums_of(const Loop& loop) {
-  std::vector<int> uses(loop.values.size());
-  for (const auto* list : {&loop.values, &loop.effects}) {
-    for (const Instruction& user : *list) {
-      for (const int argument : user.arguments) ++uses[argument];
-    }
-  }
-  std::vector<int> sums = index_range(0, std::ssize(uses));
-  for (size_t user = sums.size(); user-- > 0;) {
-    const Instruction& value = loop.values[user];
-    if ((value.op != Op::add && value.op != Op::cast) || !loops::is_floating(value.type)) continue;
-    for (const int argument : value.arguments) {
-      if (uses[argument] == 1) sums[argument] = sums[user];
-    }
-  }
-  return sums;
 }
 
 class Joiner {

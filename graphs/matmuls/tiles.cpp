@@ -42,11 +42,46 @@ bool suits(const Loop& loop, bool warps_are_given) {
 double streamed_bytes(const Loop& loop) {
   double bytes = 0;
   loop.for_each_access([&](const Instruction& access) {
-    if (access.op == Op::factor) return;
+    if (is_factor(access.op)) return;
     bytes += static_cast<double>(std::min(loop.elements, distinct_elements(access.view)) *
                                  size_of(access.type));
   });
   return bytes;
+}
+
+// Infinite for a tile that does not suit.
+double estimate_staged(const Loop& loop) {
+  constexpr double boxed_bytes = 44;  // while all multiprocessors copy
+  constexpr double most_boxed_bytes = 64;
+  constexpr double remote_bytes = 16;  // from another block's shared memory
+  // The multiprocessors that clusters of each size can fill.
+  constexpr std::array in_clusters{0.0, 132.0, 132.0, 114.0, 120.0, 105.0, 102.0, 105.0, 112.0};
+  constexpr double start_cycles = 3500;
+  constexpr double split_cycles = 1200;
+  const Tile& tile = loop.tile;
+  const loops::Staging staging(loop);
+  const loops::Product& product = staging.product;
+  if (!staging.is_possible || staging.columns >= loop.columns + 64) return HUGE_VAL;
+  const auto tiles = static_cast<double>(staging.tiles);
+  const double at_once =
+      std::min<double>(staging.blocks(loops::hopper_multiprocessors), in_clusters.at(tile.splits));
+  const double rate = std::min(boxed_bytes * multiprocessors / at_once, most_boxed_bytes);
+  const double rows = std::min<double>(tile.rows, static_cast<double>(product.rows));
+  const double steps =
+      static_cast<double>(ceil_div(staging.steps, tile.splits)) /
+      static_cast<double>(product.groups == loops::Groups::depth ? product.batch : 1);
+  const double multiplying =
+      steps * std::max(4.0 * tile.columns, 128 * (rows + 1.0 * tile.columns / tile.across) / rate);
+  const double area = tile.rows * staging.columns;
+  const double finishing =
+      std::max(streamed_bytes(loop) / tiles / far_bytes,
+               area * static_cast<double>(loop.values.size()) / 96 / tile.splits);
+  const double waves = std::ceil(tiles / at_once);
+  const double adding = split_cycles + 4 * area * (tile.splits - 1) / tile.splits / remote_bytes;
+  const double cycles =
+      tile.splits > 1 ? waves * (multiplying + adding + finishing)
+                      : waves * std::max(multiplying, finishing) + std::min(multiplying, finishing);
+  return (start_cycles + cycles) / cycles_per_microsecond;
 }
 
 }  // namespace
@@ -77,6 +112,7 @@ double estimate(const Loop& loop, double crowd) {
 }
 
 std::vector<Tiled> tilings(const Loop& loop, const Wanted& wanted) {
+  if (!has_plain_product(loop)) return {};
   const auto allows = [](int given, int size) { return given == 0 || given == size; };
   std::map<std::pair<int, int>, std::pair<double, Tile>> best;  // for each shape
   Loop tried = loop;
@@ -109,34 +145,37 @@ std::vector<Tiled> tilings(const Loop& loop, const Wanted& wanted) {
   return all;
 }
 
-std::vector<Tiled> staged_tilings(const Loop& loop) {
-  constexpr int64_t fewest_elements = 1 << 19;  // for half of the multiprocessors
-  constexpr double staged_rate = 2048;
-  constexpr double boxed_bytes = 44;
-  if (loop.elements < fewest_elements || !loops::can_stage(loop)) return {};
-  const int64_t rows = loop.left().view.sizes.rbegin()[1];
-  const auto depth = static_cast<double>(loop.left().view.sizes.back());
-  const int64_t batch = loop.rows() / rows;
-  const int cluster = rows > loops::staged_rows ? 2 : 1;
+bool is_large(const Loop& loop) {
+  constexpr double fewest_operations = 1 << 26;
+  return loop.matmul() != nullptr && loops::Product(loop).operations() >= fewest_operations;
+}
+
+bool fills_gpu(const Loop& loop) {
+  constexpr int64_t fewest_tiles = 96;
+  return loop.tile.splits == 1 && loops::Staging(loop).tiles >= fewest_tiles;
+}
+
+std::vector<Tiled> staged_tilings(const Loop& loop, size_t most) {
+  constexpr double hopeless = 1.25;
+  if (!is_large(loop) || !loops::can_stage(loop)) return {};
   std::vector<Tiled> all;
+  Loop tried = loop;
+  const auto add_best = [&](int columns, const std::vector<std::pair<int, int>>& clusters) {
+    std::pair best(HUGE_VAL, Tile());
+    for (const auto& [across, splits] : clusters) {
+      tried.tile = {loops::staged_rows, columns, across, splits};
+      if (const double time = estimate_staged(tried); time < best.first) best = {time, tried.tile};
+    }
+    tried.tile = best.second;
+    if (best.first < HUGE_VAL) all.push_back({tried, best.first});
+  };
   for (const int columns : {256, 192, 128, 64}) {
-    if (columns >= loop.columns + 64) continue;
-    Loop tried = loop;
-    tried.tile = {loops::staged_rows, columns, cluster};
-    const double area = tried.tile.rows * columns;
-    const auto tiles =
-        static_cast<double>(batch * cluster * ceil_div(rows, tried.tile.rows * cluster) *
-                            ceil_div(loop.columns, columns));
-    const double multiplying =
-        depth * std::max(area / staged_rate,
-                         (2.0 * tried.tile.rows + 2.0 * columns / cluster) / boxed_bytes);
-    const double finishing = std::max(streamed_bytes(loop) / tiles / far_bytes,
-                                      area * static_cast<double>(loop.values.size()) / 96);
-    const double cycles = std::ceil(tiles / multiprocessors) * std::max(multiplying, finishing) +
-                          std::min(multiplying, finishing);
-    all.push_back({std::move(tried), cycles / cycles_per_microsecond});
+    add_best(columns, {{1, 1}, {2, 1}});
+    add_best(columns, {{1, 2}, {1, 3}, {1, 4}, {1, 5}, {1, 6}, {1, 8}});
   }
   std::ranges::stable_sort(all, {}, &Tiled::microseconds);
+  all.resize(std::min(all.size(), most));
+  while (all.size() > 1 && all.back().microseconds > hopeless * all[0].microseconds) all.pop_back();
   return all;
 }
 

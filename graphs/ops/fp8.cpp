@@ -16,10 +16,11 @@ namespace {
 using own_calls::Quantize;
 
 void quantize_by_aten(const BoundQuantize& bound) {
-  const auto& [by_rows, by_columns, matrix, scale] = bound.operands;
-  const double largest = largest_of(bound.call.format);
+  const auto& [by_rows, by_columns, scale, matrix, largest] = bound.operands;
+  const double limit = largest_of(bound.call.format);
+  scale.copy_((largest[0] / limit).clamp_min(least_scale));
   const at::Tensor narrow = (matrix.to(at::kFloat) * scale.reciprocal())
-                                .clamp_(-largest, largest)
+                                .clamp_(-limit, limit)
                                 .to(to_scalar_type(bound.call.format));
   for (const at::Tensor& copy : {by_rows, by_columns}) {
     if (copy.defined()) copy.view(at::kByte).copy_(narrow.view(at::kByte));
@@ -48,7 +49,7 @@ BoundQuantize::BoundQuantize(std::vector<c10::IValue>& stack) {
   for (size_t i = 0; i < operands.size(); ++i) {
     if (given[i].isTensor()) operands.at(i) = given[i].toTensor();
   }
-  auto& [by_rows, by_columns, matrix, scale] = operands;
+  auto& [by_rows, by_columns, scale, matrix, largest] = operands;
   matrix = on_aligned_memory(matrix);
   call = {view_of(matrix, 0), view_of(by_rows.defined() ? by_rows : by_columns, 0).dtype,
           by_rows.defined(), by_columns.defined()};
@@ -56,7 +57,8 @@ BoundQuantize::BoundQuantize(std::vector<c10::IValue>& stack) {
 
 TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
   library.def(
-      "quantize_(Tensor(a!)? by_rows, Tensor(b!)? by_columns, Tensor matrix, Tensor scale) -> ()",
+      "quantize_(Tensor(a!)? by_rows, Tensor(b!)? by_columns, Tensor(c!) scale, Tensor matrix, "
+      "Tensor largest) -> ()",
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
                       torch::CppFunction::makeFromBoxedFunction<&run_quantize>()));
   library.def(

@@ -15,7 +15,7 @@ struct BoundQuantize {
   /// Takes them off the stack.
   explicit BoundQuantize(std::vector<c10::IValue>& stack);
 
-  std::array<at::Tensor, 4> operands;
+  std::array<at::Tensor, 5> operands;
   QuantizeCall call;
 };
 

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "stepgraph/graphs/ops/loops.h"
+#include "stepgraph/graphs/ops/products.h"
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/support/numbers.h"
 
@@ -23,7 +24,8 @@ at::Tensor call_aten(std::string_view name, torch::jit::Stack stack) {
 class Interpreter {
  public:
   Interpreter(const Loop& loop, std::span<const at::Tensor> operands)
-      : operands_(operands),
+      : loop_(loop),
+        operands_(operands),
         columns_(loop.columns > 0 ? loop.columns : loop.elements),
         rows_(loop.elements / columns_) {
     for (const Instruction& value : loop.values) values_.push_back(compute(value));
@@ -42,7 +44,12 @@ class Interpreter {
       memory.copy_(
           whole(effect, 0).narrow(0, 0, shape[0]).narrow(1, 0, shape[1]).reshape(memory.sizes()));
     } else if (effect.op == Op::column_sum) {
-      target.zero_()[0].copy_(whole(effect, 0).sum(0));
+      // Two rows keep the digits that a kernel's many short sums do.
+      const at::Tensor total = whole(effect, 0).sum(0, false, at::kDouble);
+      target.zero_()[0].copy_(total);
+      if (target.size(0) > 1) target[1].copy_((total - target[0]).nan_to_num(0, 0, 0));
+    } else if (effect.op == Op::atomic_max) {
+      target.copy_(target.maximum(argument(effect, 0).max()));
     } else {
       const at::Tensor unwanted = whole(effect, 2).logical_not();
       target.scatter_add_(0, whole(effect, 0).masked_fill(unwanted, 0),
@@ -109,10 +116,14 @@ class Interpreter {
       case Op::bernoulli:
         return draw(value);
       case Op::factor:
+      case Op::windows:
         return operands_[value.view.buffer].to(wide);
       case Op::matmul:
       case Op::tf32_matmul:
-        return at::matmul(argument(value, 0), argument(value, 1)).reshape({rows_, columns_});
+        return multiply_by_aten(Product(loop_), argument(value, 0), argument(value, 1), operands_)
+            .reshape({rows_, columns_});
+      case Op::low_rank:
+        return argument(value, 0).mm(argument(value, 1)).to(to_scalar_type(value.type)).to(wide);
       case Op::cast:
         return argument(value, 0).to(to_scalar_type(value.type)).to(wide);
       case Op::row_sum:
@@ -131,6 +142,7 @@ class Interpreter {
     }
   }
 
+  const Loop& loop_;
   std::span<const at::Tensor> operands_;
   int64_t columns_;
   int64_t rows_;

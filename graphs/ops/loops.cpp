@@ -30,15 +30,16 @@ std::vector<View> take_views(at::TensorList tensors, std::vector<at::Tensor>& op
 
 void launch_staged(const BoundLoops& call, LoopKernel kernel, std::vector<void*>& addresses) {
   const Loop& loop = call.loops[0];
-  const auto [left_boxes, right_boxes] = boxes_of(loop);
-  const at::Tensor left_factor = on_aligned_memory(call.operands[loop.left().view.buffer]);
-  const at::Tensor right_factor = on_aligned_memory(call.operands[loop.right().view.buffer]);
-  TensorMap left = make_tensor_map(left_factor.data_ptr(), left_boxes);
-  TensorMap right = make_tensor_map(right_factor.data_ptr(), right_boxes);
-  std::array<void*, 3> parameters{static_cast<void*>(addresses.data()), &left, &right};
+  std::vector<at::Tensor> factors;
+  std::vector<TensorMap> maps;
+  for (const auto& [factor, form] : mapped_factors(loop)) {
+    void* address =
+        factors.emplace_back(on_aligned_memory(call.operands[factor->view.buffer])).data_ptr();
+    maps.push_back(std::visit([&](auto& each) { return make_tensor_map(address, each); }, form));
+  }
+  std::array<void*, 2> parameters{static_cast<void*>(addresses.data()), maps.data()};
   Grid& grid = kernel.grid;
-  const int multiprocessors = at::cuda::getCurrentDeviceProperties()->multiProcessorCount;
-  grid.blocks = std::min(grid.blocks, multiprocessors / grid.cluster * grid.cluster);
+  grid.blocks = Staging(loop).blocks(at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
   Kernel::load(kernel.source)
       .launch_with(grid, c10::cuda::getCurrentCUDAStream(), parameters.data());
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "stepgraph/graphs/loops/call.h"
+#include "stepgraph/graphs/loops/product.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
@@ -77,7 +78,7 @@ Cost cost_of(const Node& node) {
       count(by_index ? contiguous_view(0, access.type, {loop.elements}) : access.view);
     });
     if (loop.matmul() == nullptr) continue;
-    cost.operations += 2 * static_cast<double>(loop.elements * loop.left().view.sizes.back());
+    cost.operations += loops::Product(loop).operations();
     cost.type = loop.left().type;
   }
   for (const auto& result : node.results) {

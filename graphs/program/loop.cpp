@@ -192,7 +192,8 @@ bool is_sound(const Loop& loop) {
   bool sound = loop.elements > 0 && (loop.columns <= most_columns_summed_both_ways ||
                                      !loop.has(Op::column_sum) || !loop.reduces_rows());
   loop.for_each_access([&](const Instruction& access) {
-    sound = sound && is_supported(access.view.dtype) && access.view.numel() > 0 &&
+    sound = sound && (is_supported(access.view.dtype) || access.op == Op::factor) &&
+            access.view.numel() > 0 &&
             (!is_element_access(access.op) || split_at(access.view, loop.columns));
   });
   for (const Instruction& value : loop.values)

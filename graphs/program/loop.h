@@ -65,7 +65,7 @@ struct Loop {
   bool has(Op op) const;
   bool reduces_rows() const;
   int64_t rows() const { return elements / columns; }
-  /// Null without one. A loop has at most one.
+  /// Null without one. Only a staged loop may have a second, its twin, with the same left factor.
   const Instruction* matmul() const;
   const Instruction& left() const { return values[matmul()->arguments[0]]; }
   const Instruction& right() const { return values[matmul()->arguments[1]]; }

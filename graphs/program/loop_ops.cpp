@@ -14,8 +14,10 @@ constexpr auto table = std::to_array<OpInfo>({
     {Op::gather, "gather"},
     {Op::bernoulli, "bernoulli"},
     {Op::factor, "factor"},
+    {Op::windows, "windows"},
     {Op::matmul, "matmul"},
     {Op::tf32_matmul, "tf32_matmul"},
+    {Op::low_rank, "low_rank"},
     {Op::cast, "cast"},
     {Op::neg, "neg", "-{0}", "neg"},
     {Op::abs, "abs", "abs({0})", "abs"},
@@ -54,6 +56,7 @@ constexpr auto table = std::to_array<OpInfo>({
     {Op::store, "store"},
     {Op::column_sum, "column_sum"},
     {Op::scatter_add, "scatter_add"},
+    {Op::atomic_max, "atomic_max"},
     {Op::hold, "hold"},
     {Op::require, "require"},
 });
@@ -86,7 +89,7 @@ bool is_supported(DType dtype) {
 
 DType widened(DType dtype) {
   if (dtype == DType::f64 || dtype == DType::boolean) return dtype;
-  return is_floating(dtype) ? DType::f32 : DType::i64;
+  return is_floating(dtype) || is_fp8(dtype) ? DType::f32 : DType::i64;
 }
 
 }  // namespace stepgraph::loops

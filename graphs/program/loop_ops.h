@@ -20,9 +20,15 @@ enum class Op : uint8_t {
   /// limit. Its view gives no memory, but each element's place in the tensor that ATen would fill,
   /// whose `threads` take `run` elements at a time. The last three are constants.
   bernoulli,
-  factor,       ///< a matrix, or a batch of them, which only a matmul takes
-  matmul,       ///< (factor, factor): this element of their product
+  factor,  ///< a matrix, a batch of them or the offsets of groups, which only a matmul takes
+  /// A left factor with a row for each window on some images. The right one has a matrix for each
+  /// tap. Its arguments are the constants of a `Windows`.
+  windows,
+  /// (left, right): this element of their product. With the offsets of groups as a third factor, it
+  /// is that of `aten::_grouped_mm`.
+  matmul,
   tf32_matmul,  ///< the same, of float32 that is rounded to TF32
+  low_rank,     ///< (left, right): a further product, of little depth, rounded to its factors' type
   cast,
 
   neg,
@@ -64,6 +70,7 @@ enum class Op : uint8_t {
   store,
   column_sum,   ///< (value): writes rows that add up to the sum over all rows
   scatter_add,  ///< (index, value, wanted): adds to that row of a table, in any order
+  atomic_max,   ///< (value): raises one float32 to the value, which is not negative
   hold,         ///< (value): keeps what a store writes on the chip, as the next loop's left factor
   require,      ///< (condition): fails the step, as ATen does for an index out of range
 };
@@ -82,11 +89,18 @@ std::optional<Op> op_named(std::string_view name);
 constexpr bool is_effect(Op op) {
   return op >= Op::store;
 }
+/// It needs no memory and no other element.
+constexpr bool is_arithmetic(Op op) {
+  return op == Op::constant || (op >= Op::cast && op <= Op::add_product);
+}
 constexpr bool is_row_reduction(Op op) {
   return op == Op::row_sum || op == Op::row_max || op == Op::pick;
 }
 constexpr bool is_matmul(Op op) {
   return op == Op::matmul || op == Op::tf32_matmul;
+}
+constexpr bool is_factor(Op op) {
+  return op == Op::factor || op == Op::windows;
 }
 /// Its view has an element for each of the loop's.
 constexpr bool is_element_access(Op op) {
@@ -98,8 +112,8 @@ constexpr bool has_places(Op op) {
 }
 /// It reaches memory.
 constexpr bool has_view(Op op) {
-  return is_element_access(op) || op == Op::gather || op == Op::factor || op == Op::column_sum ||
-         op == Op::scatter_add;
+  return is_element_access(op) || op == Op::gather || is_factor(op) || op == Op::column_sum ||
+         op == Op::scatter_add || op == Op::atomic_max;
 }
 
 bool is_floating(DType dtype);

@@ -73,10 +73,11 @@ struct Matmul {
   }
 };
 
-/// Writes `matrix` / `scale` as FP8, laid out by rows, by columns or both. Either may be none.
+/// Writes the `scale` at which the `largest` magnitude in `matrix` just fits FP8, and `matrix` /
+/// `scale` laid out by rows, by columns or both. Either may be none.
 struct Quantize {
   static constexpr std::string_view op = "stepgraph::quantize_";
-  enum : uint8_t { by_rows, by_columns, matrix, scale };
+  enum : uint8_t { by_rows, by_columns, scale, matrix, largest };
 };
 
 /// The product of FP8 factors, the left by rows and the right by columns, times their scales. The

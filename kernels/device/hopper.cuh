@@ -11,6 +11,12 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+/// The same place in any block of the cluster.
+__device__ inline unsigned address_in(unsigned block, unsigned address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+
 /// It ends a phase when enough threads have arrived, and the bytes that they announced have come.
 struct Barrier {
   unsigned address;
@@ -23,9 +29,8 @@ struct Barrier {
   }
   /// At the same barrier of any block in the cluster.
   __device__ void arrive_in(unsigned block) const {
-    unsigned there;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(address), "r"(block));
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(there) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, address))
+                 : "memory");
   }
   __device__ void arrive_before(unsigned bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -61,6 +66,28 @@ __device__ void copy_box(unsigned to, const TensorMap& map, int inner, int outer
   }
 }
 
+/// Copies some channels of one tap for 128 windows, from that with the corner (x, y) on.
+__device__ inline void copy_windows(unsigned to, const TensorMap& map, int channel, int x, int y,
+                                    int image, unsigned short across, unsigned short down,
+                                    Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], "
+      "[%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(to),
+      "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image), "r"(barrier.address), "h"(across),
+      "h"(down)
+      : "memory");
+}
+
+/// From the shared memory of any block in the cluster.
+__device__ inline float4 load_from(unsigned block, unsigned address) {
+  float4 value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(address_in(block, address))
+               : "memory");
+  return value;
+}
+
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -89,13 +116,24 @@ __device__ void set_registers() {
   if constexpr (wanted < had) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(wanted));
 }
 
-/// Describes to wgmma 16 terms of a factor that lies in swizzled boxes of 64 × 64 elements.
+/// Describes to wgmma 32 bytes of each row of a factor, which lies in swizzled boxes of 8 KiB.
 template <bool along_depth>
 __device__ unsigned long long describe_factor(unsigned address, int part) {
   constexpr unsigned long long swizzled = 1ULL << 62, next_eight = (1024ULL >> 4) << 32;
   constexpr unsigned next_box = (8192 >> 4) << 16;
   return swizzled | next_eight |
          ((next_box | (address & 0x3ffff) >> 4) + part * (along_depth ? 2 : 128));
+}
+
+/// Within two units of the last place. The exact ones branch, and with its few warps an epilogue
+/// then waits for each element in turn.
+__device__ inline float quotient(float top, float bottom) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(top) : "f"(bottom));
+  return top;
+}
+__device__ inline float root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 /// The warpgroup's wgmma instructions come between these two.

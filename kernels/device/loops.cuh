@@ -141,6 +141,32 @@ __device__ void store_vector(const Wide (&values)[width], int count, T* first) {
   *reinterpret_cast<Pack<T, width>*>(first) = pack;
 }
 
+/// For memory in which a column's rows lie side by side. Lane 8r + c has four neighbouring rows of
+/// `width` columns, and all lanes call this. `address` and `count` take a row and a column from the
+/// warp's first on, and `count` gives how many rows exist from there.
+template <typename T, int width, typename Wide, typename Count, typename Address>
+__device__ void store_transposed(const Wide (&values)[4][width], Count count, Address address) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int j = 0; j < width; ++j) {
+    Wide down[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) down[k] = __shfl_sync(~0U, values[k][j], lane % 4 * 8 + lane / 4);
+    const int row = lane % 4 * 4, column = lane / 4 * width + j;
+    store_vector<T>(down, count(row, column), address(row, column));
+  }
+}
+
+/// Raises a number to the largest of the warp's. None is negative, so their bits have their order,
+/// with NaN on top. Most warps find that another has been there before them.
+__device__ inline void raise_to(float* largest, float own) {
+  unsigned bits = __float_as_uint(own) & 0x7fffffffU;
+#pragma unroll
+  for (int apart = 1; apart < 32; apart *= 2) bits = max(bits, __shfl_xor_sync(~0U, bits, apart));
+  auto* const known = reinterpret_cast<unsigned*>(largest);
+  if (threadIdx.x % 32 == 0 && bits > *known) atomicMax(known, bits);
+}
+
 template <typename T, int width, typename Address>
 __device__ void add_each(const T (&values)[width], int count, Address address) {
 #pragma unroll

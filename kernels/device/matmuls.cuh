@@ -21,10 +21,9 @@ struct Side {
   static constexpr bool aligned = aligned_;
 };
 
-/// A thread's `count` rows or columns, each with 16 bytes of terms. Past the edges it holds zeros.
-template <typename T, Precision precision, typename Layout, int count>
+/// A thread's `count` rows or columns, each with some terms. Past the edges it holds zeros.
+template <typename T, Precision precision, typename Layout, int count, int terms = 16 / sizeof(T)>
 struct Fragment {
-  static constexpr int terms = 16 / sizeof(T);
   static constexpr bool along_depth = Layout::depth_stride == 1;
   static constexpr int width = along_depth ? terms : count;
   static constexpr int vectors = along_depth ? count : terms;
@@ -52,7 +51,7 @@ struct Fragment {
     }
   }
 
-  /// One of the four registers that hold a row's or a column's terms.
+  /// One of the registers that hold a row's or a column's terms.
   __device__ auto word(int outer, int place) const {
     if constexpr (sizeof(T) == 4) {
       const float value = along_depth ? packs[outer][place] : packs[place][outer];

@@ -37,7 +37,7 @@ __device__ void store_narrow(unsigned char* first, Value value) {
 /// A block of 128 threads takes 128 x 128 elements. `rows` and `columns` are multiples of 16.
 template <typename T, typename Format, long long rows, long long columns, long long leading,
           bool by_rows, bool by_columns>
-__device__ void quantize(void* const* operands) {
+__device__ void quantize(void* const* operands, float limit, float least_scale) {
   constexpr unsigned across = (columns + 127) / 128;
   const unsigned warp = threadIdx.x / 32;
   const unsigned lane = threadIdx.x % 32;
@@ -46,11 +46,14 @@ __device__ void quantize(void* const* operands) {
   await_earlier_kernels();
   if (top >= rows || left >= columns) return;
 
-  const T* const matrix = static_cast<const T*>(operands[2]) + top * leading + left;
+  const T* const matrix = static_cast<const T*>(operands[3]) + top * leading + left;
   Pack<T, 8> loaded[16];
 #pragma unroll
   for (int i = 0; i < 16; ++i) loaded[i] = load_vector<T, 8>(8, matrix + i * leading);
-  const float factor = 1 / *static_cast<const float*>(operands[3]);
+  // It is NaN or infinite if an element is, and then so is the whole product.
+  const float scale = larger(*static_cast<const float*>(operands[4]) / limit, least_scale);
+  if (top == 0 && left == 0) *static_cast<float*>(operands[2]) = scale;
+  const float factor = 1 / scale;
   const auto scaled = [&](int i, int j) {
     return product(static_cast<float>(element(loaded[i], j)), factor);
   };

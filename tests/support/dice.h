@@ -19,9 +19,11 @@ inline Target dice(uint64_t seed, int most_cluster) {
               const size_t luck =
                   std::hash<std::string>()(std::to_string(seed) + to_text(call)) % 100;
               const bool is_librarys =
-                  call.op == own_calls::Matmul::op || call.op.starts_with("aten::sort") ||
-                  has_trait(call.op, Trait::cudnn) || has_trait(call.op, Trait::fused_attention);
-              times.push_back(is_librarys ? 1e6 : 100.0 + static_cast<double>(luck));
+                  call.op == own_calls::Matmul::op || call.op == own_calls::Convolution::cudnn_op ||
+                  call.op.starts_with("aten::sort") || has_trait(call.op, Trait::cudnn) ||
+                  has_trait(call.op, Trait::fused_attention);
+              const double own = call.op == own_calls::ScaledMatmul::op ? 1e4 : 100;
+              times.push_back(is_librarys ? 1e6 : own + static_cast<double>(luck));
             }
             return times;
           }};

@@ -59,8 +59,8 @@ TEST(Fp8, SharesTheCopiesOfALayerAndFindsMaximaInTheirProducers) {
   EXPECT_THAT(copies_of(after),
               ElementsAre("%3 f8e4m3 f8e4m3", "%1 f8e4m3 f8e4m3", "%5 f8e5m2 f8e5m2"));
   EXPECT_EQ(calls_to(after, own_calls::ScaledMatmul::op), 3);
-  // The two producers, the weight's maxima, and three scales.
-  EXPECT_EQ(calls_to(after, loops::loops_op), 6) << calls_of(after);
+  // One clears the maxima, two are the producers, and one finds the weight's.
+  EXPECT_EQ(calls_to(after, loops::loops_op), 4) << calls_of(after);
 }
 
 TEST(Fp8, CopiesAMatrixAgainAfterAWrite) {

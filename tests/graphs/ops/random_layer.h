@@ -44,11 +44,11 @@ class RandomLayer {
       all.push_back(result.detach());
       return all;
     };
-    const MathModeGuard math({.tf32_convolution = tf32});
+    const MathModeGuard math({.tf32_matmul = tf32, .tf32_convolution = tf32});
     Target target = dice(seed_, 1);
     target.capability = capability;
     const auto as_on_a_gpu = [&](Program program) {
-      for (Node& node : program.nodes) node.math.tf32_convolution = tf32;
+      for (Node& node : program.nodes) node.math.tf32_matmul = node.math.tf32_convolution = tf32;
       return program;
     };
     Executor executor([&](const Inputs&) { return run(type); }, {},
@@ -75,7 +75,7 @@ class RandomLayer {
 
   std::vector<std::string> disabled{"products"};
   int capability = 0;
-  bool tf32 = false;  ///< for convolutions
+  bool tf32 = false;
 
  private:
   int seed_;

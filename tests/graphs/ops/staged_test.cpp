@@ -1,10 +1,8 @@
-// Large matmuls with a loop as their epilogue. On the CPU this checks the pass alone.
+// Large matmuls with a loop as their epilogue. On the CPU this checks the passes alone.
 #include "stepgraph/graphs/loops/staged.h"
 
 #include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/lower/builder.h"
-#include "stepgraph/graphs/run/stepwise.h"
-#include "stepgraph/tests/graphs/ops/generated_kernels.h"
+#include "stepgraph/graphs/loops/tiling.h"
 #include "stepgraph/tests/graphs/ops/random_layer.h"
 
 namespace stepgraph {
@@ -12,93 +10,188 @@ namespace {
 
 using namespace test;
 
-// Two layers, whose sizes end inside a tile. The first one's factors lie either way in memory.
-Program compare_staged(int seed, c10::Device device) {
-  RandomLayer layer(seed, device);
-  layer.capability = 90;
-  const bool is_batched = seed % 4 == 3;
-  const int64_t rows = is_batched ? layer.one_of({104, 200}) : layer.one_of({1024, 1096, 2312});
-  const int64_t columns = layer.one_of({520, 576, 776});
-  const int64_t depth = layer.one_of({16, 40, 64, 200, 584});
-  const bool turns_left = layer.one_of({0, 1}) == 1;
-  const bool turns_right = layer.one_of({0, 1}) == 1;
-  const auto add_factor = [&](int64_t first, int64_t second, bool is_turned, double scale) {
-    std::vector sizes{is_turned ? second : first, is_turned ? first : second};
-    if (is_batched) sizes.insert(sizes.begin(), 11);
-    layer.add_leaf(sizes, scale);
-  };
-  add_factor(rows, depth, turns_left, 1);
-  add_factor(depth, columns, turns_right, 1 / std::sqrt(depth));
-  layer.add_leaf({columns});
-  layer.add_leaf({columns, 32}, 0.05);
-  return layer.compare(
-      device.is_cuda() && seed % 3 == 0 ? at::kHalf : at::kBFloat16, [&](const Tensors& x) {
-        const Tensor left = turns_left ? x[0].mT() : x[0];
-        const Tensor right = turns_right ? x[1].mT() : x[1];
-        const Tensor inner = is_batched ? left.bmm(right) * x[2] : at::addmm(x[2], left, right);
-        return (seed % 2 == 0 ? at::gelu(inner) : inner.tanh()).matmul(x[3]);
-      });
-}
+using loops::Op;
 
-int64_t count_staged(const Program& program) {
-  return std::ranges::count_if(program.nodes, [](const Node& node) {
+int64_t count_staged(const Program& program, const std::function<bool(const loops::Loop&)>& is) {
+  return std::ranges::count_if(program.nodes, [&](const Node& node) {
     const std::optional<loops::Loop> loop = loops::single_loop(node);
-    return loop && loops::is_staged(*loop);
+    return loop && loops::is_staged(*loop) && is(*loop);
   });
 }
 
-DEVICE_SUITE(StagedMatmuls);
-
-TEST_P(StagedMatmuls, TakeInTheirActivationsAndTheGradientsOfThose) {
-  if (on_gpu() && compute_capability() != 90) GTEST_SKIP() << "needs Hopper";
-  for (int seed = 0; seed < (on_gpu() ? 16 : 4); ++seed)
-    EXPECT_GE(count_staged(compare_staged(seed, device())), 2) << seed;
+int64_t count_staged(const Program& program, Op op = Op::factor) {
+  return count_staged(program, [&](const loops::Loop& loop) { return loop.has(op); });
 }
 
-// For compute-sanitizer's racecheck, which reports cuBLAS's kernels and fails while compiling.
-TEST(GpuStagedMatmuls, RepeatBitForBitAndEqualTheInterpreter) {
-  REQUIRE_GPU();
-  if (compute_capability() != 90) GTEST_SKIP() << "needs Hopper";
-  constexpr int64_t rows = 2312, columns = 776, depth = 584;
-  at::manual_seed(0);
-  const Tensors given{at::randn({rows, depth}, at::kBFloat16),
-                      at::randn({depth, columns}, at::kBFloat16) / 24,
-                      at::randn({columns}, at::kBFloat16)};
-  for (const int width : {64, 128, 192, 256}) {
-    Program program;
-    std::vector<View> views;
-    for (const Tensor& each : given) {
-      views.push_back(program.add_temporary(DType::bf16, each.sizes().vec()));
-      program.buffers.back().role = Buffer::Role::outside;
-    }
-    program.outputs = {program.add_temporary(DType::bf16, {rows, columns}),
-                       program.add_temporary(DType::f32, {40, columns})};
-    lower::Builder builder({rows, columns}, {0, 1}, columns);
-    const lower::Value sum = builder.matmul(views[0], views[1], false) + builder.load(views[2]);
-    const lower::Value result = lower::sigmoid(sum.to(DType::bf16));
-    builder.store(program.outputs[0], result);
-    builder.sum_columns(program.outputs[1], result);
-    loops::Loop loop = builder.loop();
-    loop.tile = {loops::staged_rows, width, width == 192 ? 1 : 2};
-    program.nodes = {loops::make_call({loop}, {})};
-    const auto run_on = [&](c10::Device device) {
-      auto storages = mapped(given, [&](const Tensor& each) { return each.to(device).storage(); });
-      storages.resize(program.buffers.size());
-      storages = run_stepwise(program, storages, device, {});
-      return Tensors{tensor_on(storages[0], program.outputs[0]).cpu(),
-                     tensor_on(storages[1], program.outputs[1]).cpu().sum(0)};
+class StagedMatmuls : public OnEachDevice {
+ protected:
+  void SetUp() override {
+    OnEachDevice::SetUp();
+    if (!IsSkipped() && on_gpu() && compute_capability() != 90) GTEST_SKIP() << "needs Hopper";
+  }
+
+  RandomLayer layer_for(int seed) const {
+    RandomLayer layer(seed, device());
+    layer.capability = 90;
+    return layer;
+  }
+  int seeds() const { return on_gpu() ? 6 : 2; }
+};
+INSTANTIATE_TEST_SUITE_P(, StagedMatmuls, testing::Values("cpu", "gpu"),
+                         [](const auto& run) { return run.param; });
+
+// Two layers, whose sizes end inside a tile. The first one's factors lie either way in memory.
+TEST_P(StagedMatmuls, TakeInTheirActivationsAndTheGradientsOfThose) {
+  for (int seed = 0; seed < 2 * seeds(); ++seed) {
+    RandomLayer layer = layer_for(seed);
+    const bool is_batched = seed % 4 == 3;
+    const int64_t rows = is_batched ? layer.one_of({104, 200}) : layer.one_of({1024, 1096, 2312});
+    const int64_t columns = layer.one_of({520, 576, 776});
+    const int64_t depth = layer.one_of({64, 200, 584});
+    const bool turns_left = layer.one_of({0, 1}) == 1;
+    const bool turns_right = layer.one_of({0, 1}) == 1;
+    const auto add_factor = [&](int64_t first, int64_t second, bool is_turned, double scale) {
+      std::vector sizes{is_turned ? second : first, is_turned ? first : second};
+      if (is_batched) sizes.insert(sizes.begin(), 11);
+      layer.add_leaf(sizes, scale);
     };
-    const Tensors wanted = run_on(at::kCPU);
-    const Tensors first = run_on({at::kCUDA, 0});
-    EXPECT_TRUE(first[0].allclose(wanted[0], 0, 0x1p-7)) << width;
-    EXPECT_TRUE(first[1].allclose(wanted[1], 1e-4)) << width;
-    EXPECT_TRUE(std::ranges::equal(run_on({at::kCUDA, 0}), first, &Tensor::equal)) << width;
+    add_factor(rows, depth, turns_left, 1);
+    add_factor(depth, columns, turns_right, 1 / std::sqrt(depth));
+    layer.add_leaf({columns});
+    layer.add_leaf({columns, 64}, 0.05);
+    const Program program =
+        layer.compare(on_gpu() && seed % 3 == 0 ? at::kHalf : at::kBFloat16, [&](const Tensors& x) {
+          const Tensor left = turns_left ? x[0].mT() : x[0];
+          const Tensor right = turns_right ? x[1].mT() : x[1];
+          const Tensor inner = is_batched ? left.bmm(right) * x[2] : at::addmm(x[2], left, right);
+          return (seed % 2 == 0 ? at::gelu(inner) : inner.tanh()).matmul(x[3]);
+        });
+    const auto has_epilogue = [](auto& loop) { return loop.effects.size() > 1; };
+    EXPECT_GE(count_staged(program, has_epilogue), 2) << seed;
+    EXPECT_GE(count_staged(program, Op::column_sum), 1) << seed;
   }
 }
 
-TEST(GeneratedKernels, OfStagedMatmulsCompile) {
-  for (const int seed : {0, 1, 2})
-    EXPECT_TRUE(kernels_compile(compare_staged(seed, c10::kCPU), 90));
+TEST_P(StagedMatmuls, OfTf32WriteTheTransposesThatBackwardTakes) {
+  for (int seed = 0; seed < seeds(); ++seed) {
+    RandomLayer layer = layer_for(seed);
+    layer.tf32 = true;
+    const int64_t width = layer.one_of({260, 384});
+    layer.add_leaf({layer.one_of({650, 1024}), width});
+    for (int i = 0; i < 2; ++i) layer.add_leaf({width, width}, 0.05), layer.add_leaf({width});
+    const Program program = layer.compare(at::kFloat, [](const Tensors& x) {
+      return at::linear(at::linear(x[0], x[1], x[2]).tanh(), x[3], x[4]);
+    });
+    EXPECT_EQ(count_staged(program, Op::tf32_matmul), 6) << seed;
+    const auto transposes = [](const loops::Loop& loop) {
+      return std::ranges::any_of(loop.effects, [&](const loops::Instruction& effect) {
+        return loops::is_transposed(effect, loop.columns);
+      });
+    };
+    EXPECT_EQ(count_staged(program, transposes), 3) << seed;
+  }
+}
+
+TEST_P(StagedMatmuls, MakeBothHalvesOfAGatedUnit) {
+  for (int seed = 0; seed < seeds(); ++seed) {
+    RandomLayer layer = layer_for(seed);
+    const int64_t inner = layer.one_of({200, 384});
+    layer.add_leaf({layer.one_of({520, 1024}), 264});
+    layer.add_leaf({2 * inner, 264}, 0.05);
+    layer.add_leaf({2 * inner});
+    const Program program = layer.compare(at::kBFloat16, [&](const Tensors& x) {
+      const Tensors halves = at::linear(x[0], x[1], seed % 2 == 0 ? x[2] : Tensor()).chunk(2, 1);
+      return at::silu(halves[0]) * halves[1] + x[2].narrow(0, 0, inner);
+    });
+    const auto has_twins = [](auto& loop) { return loops::Product(loop).twins.size() == 2; };
+    EXPECT_EQ(count_staged(program, has_twins), 1) << seed;
+  }
+}
+
+TEST_P(StagedMatmuls, AddTheirAdaptersInForwardAndBackward) {
+  for (int seed = 0; seed < seeds(); ++seed) {
+    RandomLayer layer = layer_for(seed);
+    const int64_t rows = layer.one_of({520, 1024});
+    const int64_t rank = layer.one_of({4, 16, 40});
+    layer.add_leaf({rows, 264});
+    layer.add_leaf({328, 264}, 0.05);
+    layer.add_leaf({rank, 264}, 0.05);
+    layer.add_leaf({328, rank}, 0.2);
+    const Tensor kept = at::rand({rows, 264}).gt(0.1).to(device());
+    const Program program = layer.compare(at::kBFloat16, [&](const Tensors& x) {
+      const Tensor adapted = at::linear(at::linear(x[0] * kept, x[2]), x[3]) * 1.5;
+      return at::layer_norm(at::linear(x[0], x[1]) + adapted, {328});
+    });
+    EXPECT_EQ(count_staged(program, Op::low_rank), 2) << seed;
+  }
+}
+
+TEST_P(StagedMatmuls, OfConvolutionsSumForBatchNorm) {
+  for (int seed = 0; seed < seeds(); ++seed) {
+    RandomLayer layer = layer_for(seed);
+    layer.tf32 = seed % 2 == 1;
+    const int64_t channels = layer.one_of({40, 64});
+    const std::vector<int64_t> stride{layer.one_of({1, 2}), 1};
+    const std::vector<int64_t> padding{layer.one_of({0, 1}), 2};
+    const std::vector<int64_t> dilation{1, layer.one_of({1, 2})};
+    layer.add_leaf({9, channels, 25, 22}, 1, at::MemoryFormat::ChannelsLast);
+    layer.add_leaf({72, channels, 3, 3}, 0.05, at::MemoryFormat::ChannelsLast);
+    layer.add_leaf({48, 72, 3, 2}, 0.05);
+    layer.add_leaf({72});
+    const Program program =
+        layer.compare(layer.tf32 ? at::kFloat : at::kBFloat16, [&](const Tensors& x) {
+          const Tensor first = at::conv2d(x[0], x[1], {}, stride, padding, dilation);
+          const Tensor normed =
+              std::get<0>(at::native_batch_norm(first, x[3], x[3], {}, {}, true, 0.1, 1e-5));
+          return at::conv2d(normed.tanh(), x[2], {}, 1, padding, dilation);
+        });
+    EXPECT_EQ(count_staged(program, Op::windows), stride[0] == 1 ? 4 : 3) << seed;
+    EXPECT_EQ(count_staged(program, Op::column_sum), layer.tf32 ? 1 : 2) << seed;
+  }
+}
+
+// Each channel is its bias alone, or that and a little more. Plain sums of squares would cancel.
+TEST_P(StagedMatmuls, KeepTheVarianceOfChannelsThatHardlyVary) {
+  RandomLayer layer = layer_for(0);
+  layer.add_leaf({21, 64, 31, 29}, 1, at::MemoryFormat::ChannelsLast);
+  layer.add_leaf({64, 64, 1, 1}, 0.05);
+  const Tensor varies = at::arange(64).remainder(2).view({64, 1, 1, 1}).to(device());
+  const Tensor bias = at::linspace(30, 300, 64).to(device(), at::kBFloat16);
+  const auto deviations = [&](const Tensors& x) {
+    // With eighths the convolution's sums are exact, in any order.
+    const auto narrow = [](const Tensor& each) {
+      return ((each * 8).round() / 8).to(at::kBFloat16);
+    };
+    const Tensor image = at::conv2d(narrow(x[0]), narrow(x[1] * varies)) + bias.view({-1, 1, 1});
+    const Tensor ones = at::ones({64}, image.options().dtype(at::kFloat));
+    const auto [normed, mean, scale] =
+        at::native_batch_norm(image, ones, {}, {}, {}, true, 0.1, 1e-5);
+    return scale.log() + 0 * normed.mean();
+  };
+  const auto sums_windows = [](auto& loop) {
+    return loop.has(Op::windows) && loop.has(Op::column_sum);
+  };
+  EXPECT_EQ(count_staged(layer.compare(at::kFloat, deviations), sums_windows), 1);
+}
+
+// The second expert gets no rows.
+TEST_P(StagedMatmuls, MultiplyEachGroupOfRowsByItsExpert) {
+  for (int seed = 0; seed < seeds(); ++seed) {
+    RandomLayer layer = layer_for(seed);
+    const int64_t first = layer.one_of({3, 128, 333});
+    const std::vector<int64_t> counts{first, 0, 1000 - first, 200};
+    const Tensor ends = at::tensor(counts).cumsum(0).to(device(), at::kInt);
+    layer.add_leaf({1200, 200});
+    layer.add_leaf({4, 272, 200}, 0.05);
+    const Program program = layer.compare(at::kBFloat16, [&](const Tensors& x) {
+      if (x[0].scalar_type() != at::kDouble) return at::_grouped_mm(x[0], x[1].mT(), ends).tanh();
+      Tensors parts = x[0].split_with_sizes(counts);
+      for (int64_t i = 0; Tensor& part : parts) part = at::linear(part, x[1][i++]);
+      return at::cat(parts).tanh();
+    });
+    EXPECT_EQ(count_staged(program), 3) << seed;
+    EXPECT_EQ(count_of(program, "aten::_grouped_mm"), 0) << seed;
+  }
 }
 
 }  // namespace

@@ -51,6 +51,9 @@ inline long long abs(long long x) {
 inline int min(int a, int b) {
   return a < b ? a : b;
 }
+inline unsigned max(unsigned a, unsigned b) {
+  return a > b ? a : b;
+}
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   const unsigned long long both = static_cast<unsigned long long>(high) << 32 | low;
   unsigned bits = 0;
@@ -81,6 +84,9 @@ inline double __dmul_rn(double a, double b) {
 inline float __uint_as_float(unsigned bits) {
   return __builtin_bit_cast(float, bits);
 }
+inline unsigned __float_as_uint(float value) {
+  return __builtin_bit_cast(unsigned, value);
+}
 inline double __longlong_as_double(long long bits) {
   return __builtin_bit_cast(double, bits);
 }
@@ -88,6 +94,10 @@ inline double __longlong_as_double(long long bits) {
 template <typename T>
 void atomicAdd(T* sum, T value) {
   *sum += value;
+}
+
+inline void atomicMax(unsigned* largest, unsigned value) {
+  *largest = max(*largest, value);
 }
 
 inline void __syncthreads() {
