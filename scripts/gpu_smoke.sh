@@ -12,6 +12,7 @@ cpp=(
   'RandomLayers.*gpu' 'RandomConvolutions.*gpu' 'MaxPools.*gpu'         # joined matmuls, and images
   'RecurrentLayers.*gpu'                                                # LSTM and GRU
   'StagedMatmuls.*gpu' 'GpuStagedKernels.*' 'ShortAttention.*gpu'       # Hopper's matmul, and attention
+  'DirectLaunches.*gpu'                                                 # chains, copies and maxima
   'Matmuls.*gpu' 'GpuMatmulAlgorithms.*' 'Fp8Matmuls.*gpu'              # cuBLASLt
   'Update.*gpu' 'GradientGuards.*gpu'                                   # the optimizers' kernels
   'Collectives.*gpu' 'DataParallel.Matches*gpu' 'Failures.*gpu'         # NCCL and the watchdog

@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <map>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "stepgraph/graphs/loops/source.h"
 
@@ -53,6 +55,23 @@ std::string arithmetic(const Instruction& value) {
   }
   if (value.op == Op::cast) return fmt::format("convert<{}>({})", cuda_type(value.type), names[0]);
   return fmt::format(fmt::runtime(info(value.op).cuda), names[0], names[1], names[2]);
+}
+
+bool may_approximate(const Loop& loop, const Instruction& value) {
+  if (value.type != DType::f32 || (value.op != Op::div && value.op != Op::sqrt)) return false;
+  std::vector<bool> inexact;
+  for (const Instruction& each : loop.values) {
+    const bool starts =
+        value.op == Op::div ? each.op == Op::exp || each.op == Op::sqrt : is_matmul(each.op);
+    inexact.push_back(
+        starts || std::ranges::any_of(each.arguments, [&](int i) -> bool { return inexact[i]; }));
+  }
+  return inexact[value.arguments.back()];
+}
+
+std::string approximation(const Instruction& value) {
+  return fmt::format("{}(v{})", value.op == Op::div ? "quotient" : "root",
+                     fmt::join(value.arguments, ", v"));
 }
 
 }  // namespace stepgraph::loops

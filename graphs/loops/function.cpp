@@ -5,7 +5,6 @@
 #include <limits>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "stepgraph/graphs/loops/source.h"
 #include "stepgraph/support/mapped.h"
@@ -315,10 +314,7 @@ class Writer {
       return fmt::format("element(x{}[k], j)", number_of(value));
     if (value.op == Op::cast && is_handed_over(value.arguments[0]) && value.type == link_.handed_as)
       return fmt::format("v{}", value.arguments[0]);
-    if (is_staged() && value.type == DType::f32 && (value.op == Op::div || value.op == Op::sqrt)) {
-      return fmt::format("{}(v{})", value.op == Op::div ? "quotient" : "root",
-                         fmt::join(value.arguments, ", v"));
-    }
+    if (is_staged() && may_approximate(loop_, value)) return approximation(value);
     if (value.op == Op::column) return "column + j";
     if (value.op == Op::gather) return fmt::format("element(x{}, j)", number_of(value));
     if (is_matmul(value.op) || value.op == Op::bernoulli)

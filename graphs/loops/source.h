@@ -20,6 +20,12 @@ std::string offset_of(const View& view, std::string_view count);
 /// A value that needs no memory and no other thread. Value N is the variable vN.
 std::string arithmetic(const Instruction& value);
 
+/// Whether it is a float32 quotient or root of numbers that are inexact already, so that no `floor`
+/// can count on its last bit.
+bool may_approximate(const Loop& loop, const Instruction& value);
+/// Such a value in a staged loop.
+std::string approximation(const Instruction& value);
+
 /// For profilers: its costlier instructions, and the size of its first loop. It cannot name a
 /// layer, since equal layers share a kernel.
 std::string name_of_kernel(const std::vector<Loop>& loops);

@@ -89,7 +89,8 @@ bool suits_window_copies(const View& images, const Windows& windows) {
         std::max(std::abs(axis.corner(0)), std::abs(last_corner(axis, images.sizes[1 + side])));
     return corners < 128 && std::abs((axis.taps - 1) * axis.dilation) < 256 && axis.stride <= 8;
   };
-  return suits(0) && suits(1) && is_aligned_matrix(images) && images.numel() < (int64_t{1} << 31);
+  return suits(0) && suits(1) && is_aligned_matrix(images) && images.sizes.back() > 1 &&
+         images.numel() < (int64_t{1} << 31);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <span>
 
 #include "stepgraph/graphs/plan/cost.h"
 #include "stepgraph/support/mapped.h"
@@ -30,6 +31,18 @@ std::optional<std::vector<int>> followers(const Rewriter& rewriter, const std::v
       of_followers.add(rewriter[entry]);
       found.push_back(entry);
     }
+  }
+  return found;
+}
+
+// It may read what its entries do not, and an earlier winner may have put the writer behind them.
+bool reads_too_soon(const Rewriter& rewriter, std::span<const int> rest, const Candidate& winner) {
+  const int first = std::ranges::min(winner.entries);
+  bool found = false;
+  for (const int entry : rest) {
+    if (entry >= first) continue;
+    for_each_view(winner.call.arguments,
+                  [&](const View& view) { found = found || rewriter.writes(entry, view.buffer); });
   }
   return found;
 }
@@ -95,7 +108,7 @@ bool put_in(Rewriter& rewriter, std::vector<int>& order, const Candidate& winner
   const auto first = std::ranges::find_if(order, is_own);
   const auto end = std::find_if(order.rbegin(), order.rend(), is_own).base();
   const std::optional<std::vector<int>> later = followers(rewriter, {first, end}, winner.entries);
-  if (!later) return false;
+  if (!later || reads_too_soon(rewriter, {first, order.end()}, winner)) return false;
   const auto rest = std::stable_partition(
       first, end, [&](int entry) { return !is_own(entry) && !holds(*later, entry); });
   std::stable_partition(rest, end, is_own);

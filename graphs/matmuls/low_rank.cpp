@@ -43,6 +43,23 @@ int term_of(const Loop& loop, int value) {
   return value;
 }
 
+// Whether a sum with both of these terms is rounded to bf16, as the large matmul's result will be.
+bool are_rounded_together(const Loop& loop, int one, int other) {
+  constexpr unsigned both = 3;
+  std::vector<unsigned> holds(loop.values.size());
+  holds[one] = 1;
+  holds[other] = 2;
+  for (size_t i = 0; i < holds.size(); ++i) {
+    const Instruction& value = loop.values[i];
+    if (value.op != Op::add && value.op != Op::cast) continue;
+    for (const int argument : value.arguments) holds[i] |= holds[argument];
+    if (holds[i] == both && value.type == DType::bf16) return true;
+  }
+  return std::ranges::any_of(loop.effects, [&](const Instruction& effect) {
+    return effect.type == DType::bf16 && holds[effect.arguments[0]] == both;
+  });
+}
+
 // Each of those terms is one of a sum.
 Loop without_terms(const Loop& before, int buffer) {
   constexpr int nothing = -1;
@@ -52,7 +69,8 @@ Loop without_terms(const Loop& before, int buffer) {
   std::vector<int> numbers;
   for (Instruction value : before.values) {
     for (int& argument : value.arguments) argument = numbers[argument];
-    if (terms.contains(static_cast<int>(numbers.size()))) {
+    if (terms.contains(static_cast<int>(numbers.size())) ||
+        (!value.arguments.empty() && std::ranges::max(value.arguments) == nothing)) {
       numbers.push_back(nothing);
     } else if (std::ranges::count(value.arguments, nothing) > 0) {
       numbers.push_back(after.cast(std::ranges::max(value.arguments), value.type));
@@ -120,7 +138,8 @@ struct Adapter {
       Instruction partner = loop().values[load];
       partner.view.buffer = out_of(large).buffer;
       const auto is_partner = [&](int other) {
-        return loop().values[other] == partner && sums[other] == sums[term];
+        return loop().values[other] == partner && sums[other] == sums[term] &&
+               are_rounded_together(loop(), term, other);
       };
       if (partner.op != Op::load || std::ranges::none_of(large_loads, is_partner))
         return std::nullopt;

@@ -81,14 +81,20 @@ std::optional<Unshifted> without_shift(const Rewriter& rewriter, int entry) {
       rewriter[reader].loop->columns != sums.effects[0].view.sizes[0] ||
       rewriter[reader].loop->rows() != sums.columns)
     return std::nullopt;
-  const std::optional<Loop> totals =
-      with_late_shift(*rewriter[reader].loop, sums, difference.arguments[1]);
-  if (!totals) return std::nullopt;
+  const int shift = difference.arguments[1];
+  const std::optional<Loop> totals = with_late_shift(*rewriter[reader].loop, sums, shift);
+  const auto is_kept = [&](const Instruction& value) {
+    return value.op != Op::load || rewriter.reads(reader, value.view.buffer);
+  };
+  if (!totals || !std::ranges::all_of(totals->values, is_kept)) return std::nullopt;
+  const auto follow_up = [=](Rewriter& edited) {
+    edited.replace(reader, with_late_shift(edited[reader].loop.value(), sums, shift).value());
+  };
   const Value element{&sums, difference.arguments[0]};
   sums.effects[0].arguments = {element.number};
   sums.effects[1].arguments = {(element * element).number};
   sums.prune();
-  return Unshifted{std::move(sums), reader, *totals};
+  return Unshifted{std::move(sums), follow_up};
 }
 
 }  // namespace stepgraph::matmuls

@@ -1,7 +1,8 @@
 // Batch norm sums each element less a typical one of its channel, so that the variance does not
 // cancel. A convolution's epilogue cannot know that one yet. For bf16 it need not: where the
 // variance would cancel, the elements share their exponent, and a band's sums of them and of their
-// squares are exact in float32. So the shift can come off the totals, in float64:
+// squares are exact in float32, as are a constant channel's over 256 bands. So the shift can come
+// off the totals, in float64:
 //
 //   Σ(x - c) = Σx - n c          Σ(x - c)² = Σx² - 2 c Σx + n c²
 #pragma once
@@ -13,9 +14,9 @@
 namespace stepgraph::matmuls {
 
 struct Unshifted {
-  Loop sums;    ///< in place of the entry, and only within a staged loop
-  int reader;   ///< of its partial sums
-  Loop totals;  ///< in place of that
+  Loop sums;  ///< in place of the entry, and only within a staged loop
+  /// Changes the loop that adds up the partial sums, which several norms may share.
+  std::function<void(Rewriter&)> follow_up;
 };
 
 /// Nothing unless the entry makes such sums.

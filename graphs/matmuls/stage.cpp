@@ -58,7 +58,7 @@ class Stager {
     if (const auto plain =
             both || before.follow_up ? std::nullopt : without_shift(rewriter_, user)) {
       both = merged_with(plain->sums);
-      after.follow_up = [plain](Rewriter& edited) { edited.replace(plain->reader, plain->totals); };
+      after.follow_up = plain->follow_up;
     }
     if (!both || staged_tilings(*both).empty() || !can_join(rewriter_, after.entries))
       return std::nullopt;

@@ -2,7 +2,8 @@
 #include "stepgraph/graphs/loops/staged.h"
 
 #include "stepgraph/graphs/loops/call.h"
-#include "stepgraph/graphs/loops/tiling.h"
+#include "stepgraph/graphs/loops/source.h"
+#include "stepgraph/graphs/lower/builder.h"
 #include "stepgraph/tests/graphs/ops/random_layer.h"
 
 namespace stepgraph {
@@ -10,17 +11,18 @@ namespace {
 
 using namespace test;
 
+using loops::Loop;
 using loops::Op;
 
-int64_t count_staged(const Program& program, const std::function<bool(const loops::Loop&)>& is) {
+int64_t count_staged(const Program& program, const std::function<bool(const Loop&)>& is) {
   return std::ranges::count_if(program.nodes, [&](const Node& node) {
-    const std::optional<loops::Loop> loop = loops::single_loop(node);
+    const std::optional<Loop> loop = loops::single_loop(node);
     return loop && loops::is_staged(*loop) && is(*loop);
   });
 }
 
 int64_t count_staged(const Program& program, Op op = Op::factor) {
-  return count_staged(program, [&](const loops::Loop& loop) { return loop.has(op); });
+  return count_staged(program, [&](const Loop& loop) { return loop.has(op); });
 }
 
 class StagedMatmuls : public OnEachDevice {
@@ -83,7 +85,7 @@ TEST_P(StagedMatmuls, OfTf32WriteTheTransposesThatBackwardTakes) {
       return at::linear(at::linear(x[0], x[1], x[2]).tanh(), x[3], x[4]);
     });
     EXPECT_EQ(count_staged(program, Op::tf32_matmul), 6) << seed;
-    const auto transposes = [](const loops::Loop& loop) {
+    const auto transposes = [](const Loop& loop) {
       return std::ranges::any_of(loop.effects, [&](const loops::Instruction& effect) {
         return loops::is_transposed(effect, loop.columns);
       });
@@ -172,6 +174,63 @@ TEST_P(StagedMatmuls, KeepTheVarianceOfChannelsThatHardlyVary) {
     return loop.has(Op::windows) && loop.has(Op::column_sum);
   };
   EXPECT_EQ(count_staged(layer.compare(at::kFloat, deviations), sums_windows), 1);
+}
+
+// The two uses share their running statistics, and so the loop that adds up their sums.
+TEST_P(StagedMatmuls, SumForEachUseOfOneBatchNorm) {
+  RandomLayer layer = layer_for(0);
+  for (int i = 0; i < 2; ++i) layer.add_leaf({9, 64, 25, 22}, 1, at::MemoryFormat::ChannelsLast);
+  layer.add_leaf({72, 64, 3, 3}, 0.05);
+  const Program program = layer.compare(at::kBFloat16, [&](const Tensors& x) {
+    const Tensor mean = at::zeros({72}, x[0].options().requires_grad(false));
+    const Tensor variance = at::ones_like(mean);
+    const auto tower = [&](const Tensor& images) {
+      return std::get<0>(at::native_batch_norm(at::conv2d(images, x[2]), {}, {}, mean, variance,
+                                               true, 0.1, 1e-5))
+          .tanh();
+    };
+    return tower(x[0]) * tower(x[1]);
+  });
+  EXPECT_EQ(count_staged(program, Op::column_sum), 2);
+}
+
+TEST_P(StagedMatmuls, LeaveImagesOfOneChannel) {
+  RandomLayer layer = layer_for(0);
+  layer.tf32 = true;
+  layer.add_leaf({4, 36, 170, 170}, 1, at::MemoryFormat::ChannelsLast);
+  layer.add_leaf({1, 36, 3, 3}, 0.1);
+  const Program program =
+      layer.compare(at::kFloat, [](const Tensors& x) { return at::conv2d(x[0], x[1]); });
+  EXPECT_EQ(count_staged(program, Op::windows), 1);
+}
+
+TEST_P(StagedMatmuls, MoveAdaptersOnlyOutOfSumsThatAreRounded) {
+  RandomLayer layer = layer_for(0);
+  layer.add_leaf({1024, 264});
+  layer.add_leaf({256, 264}, 0.05);
+  layer.add_leaf({1024, 16});
+  layer.add_leaf({256, 16}, 0.2);
+  const auto halves = [](const Tensors& x) {
+    const Tensors y = at::linear(x[0], x[1]).chunk(2, 1);
+    const Tensors z = at::linear(x[2], x[3]).chunk(2, 1);
+    return (y[0] + y[1]) + (z[0] + z[1]);
+  };
+  EXPECT_EQ(count_staged(layer.compare(at::kBFloat16, halves), Op::low_rank), 1);
+  const auto widened = [](const Tensors& x) {
+    return at::linear(x[0], x[1]).to(at::kDouble) + at::linear(x[2], x[3]).to(at::kDouble) * 1e-3;
+  };
+  EXPECT_EQ(count_staged(layer.compare(at::kBFloat16, widened), Op::low_rank), 0);
+}
+
+TEST(StagedLoops, DivideWholeNumbersExactly) {
+  Loop loop;
+  const auto load = [&](int buffer) {
+    return lower::Value{&loop, loop.add({.op = Op::load, .view = {.buffer = buffer}})};
+  };
+  const int whole = (load(0) / load(1)).number;
+  const int gated = (load(0) / (lower::exp(load(1)) + 1)).number;
+  EXPECT_FALSE(may_approximate(loop, loop.values[whole]));
+  EXPECT_TRUE(may_approximate(loop, loop.values[gated]));
 }
 
 // The second expert gets no rows.
