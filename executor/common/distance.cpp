@@ -66,12 +66,15 @@ std::vector<std::vector<size_t>> groups_of(const std::vector<Pair>& pairs) {
   std::vector<std::vector<size_t>> groups;
   std::map<std::string, size_t> open;
   for (size_t i = 0; i < pairs.size(); ++i) {
-    std::string kind = fmt::format("{} {}", pairs[i].actual.numel(), pairs[i].shrink);
-    for (const at::Tensor& each : vectors_of(pairs[i]))
-      kind += each.defined() ? each.toString() + each.device().str() : "-";
+    const auto& [actual, expected, start, actual_moment, expected_moment, shrink] = pairs[i];
+    std::string kind = fmt::format("{}", shrink);
+    for (const at::Tensor& each : {actual, expected, start, actual_moment, expected_moment}) {
+      kind += each.defined()
+                  ? fmt::format(" {} {} {}", each.toString(), each.device().str(), each.numel())
+                  : " -";
+    }
     size_t& group = open.try_emplace(kind, groups.size()).first->second;
-    if (group < groups.size() &&
-        (std::ssize(groups[group]) + 1) * pairs[i].actual.numel() > chunk_size)
+    if (group < groups.size() && (std::ssize(groups[group]) + 1) * actual.numel() > chunk_size)
       group = groups.size();
     if (group == groups.size()) groups.emplace_back();
     groups[group].push_back(i);
