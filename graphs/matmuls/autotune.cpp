@@ -155,6 +155,12 @@ bool can_join(const Rewriter& rewriter, const std::vector<int>& entries) {
   return followers(rewriter, index_range(first, last + 1), entries).has_value();
 }
 
+bool may_be_epilogue(const Rewriter& rewriter, int entry, int user, bool keep_scopes) {
+  const std::optional<Loop>& later = rewriter[user].loop;
+  return later && later->matmul() == nullptr && can_time(*later) &&
+         (!keep_scopes || fusion::same_scope(rewriter[entry].node, rewriter[user].node));
+}
+
 bool can_time(const Loop& loop) {
   return std::ranges::all_of(loop.values, [](const Instruction& value) {
     return loops::widened(value.type) != DType::i64 || value.op == Op::load ||

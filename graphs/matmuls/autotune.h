@@ -94,6 +94,9 @@ Program settle(Rewriter rewriter, std::vector<Choice> choices, const Target& tar
 /// Whether one call can stand for the entries: no other has to run between them.
 bool can_join(const Rewriter& rewriter, const std::vector<int>& entries);
 
+/// Whether `user` is a loop that could follow the matmul at `entry` in one kernel, if they merge.
+bool may_be_epilogue(const Rewriter& rewriter, int entry, int user, bool keep_scopes);
+
 /// Whether its indices are in range on scratch memory, whose integers are 0.
 bool can_time(const Loop& loop);
 

@@ -48,13 +48,11 @@ void add_epilogue(const Rewriter& rewriter, Choice& choice, const Loop& alone,
   const int entry = choice.entries[0];
   const View& out = alone.effects[0].view;
   for (const int user : rewriter.conflicts({out, true}, entry, entry + window)) {
-    const std::optional<Loop>& later = rewriter[user].loop;
-    if (!later || later->matmul() != nullptr || taken[user] || !can_time(*later) ||
-        !can_join(rewriter, {entry, user}) ||
-        (keep_scopes && !fusion::same_scope(rewriter[entry].node, rewriter[user].node))) {
+    if (taken[user] || !may_be_epilogue(rewriter, entry, user, keep_scopes) ||
+        !can_join(rewriter, {entry, user}))
       continue;
-    }
-    const std::optional<Loop> both = fusion::merged(rewriter, entry, alone, user, *later);
+    const std::optional<Loop> both =
+        fusion::merged(rewriter, entry, alone, user, rewriter[user].loop.value());
     if (!both || both->matmul() == nullptr) continue;
     const std::vector<Tiled> tiled = tilings(*both);
     if (tiled.empty()) continue;

@@ -1,8 +1,9 @@
 // Multiplies FP8 copies of a matmul's factors, where the user allows that and it is faster:
 //
 //   matmul_(y, x, w)   becomes   largest = max(abs(x)), in the loop that makes x if it can be
-//                                quantize_(x8, x8 by columns, scale, x, largest), and the same for
-//                                w scaled_matmul_(y, x8, w8, their scales)
+//                                quantize_(x8, x8 by columns, scale, x, largest)
+//                                the same for w
+//                                scaled_matmul_(y, x8, w8, their scales)
 //
 // A layer's three matmuls share the copies of its input, its weight and its gradient.
 #include <algorithm>

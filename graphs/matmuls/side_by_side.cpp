@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "stepgraph/graphs/loops/attention.h"
-#include "stepgraph/graphs/lower/builder.h"
+#include "stepgraph/graphs/matmuls/multiplication.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
 
@@ -99,9 +99,7 @@ bool SideBySide::move(const View& part, const View& place) {
       continue;
     }
     if (!has_trait(node.op, Trait::fused_attention) || node.fence) return false;
-    lower::Builder builder(part);
-    builder.store(place, builder.load(part));
-    copies_.emplace_back(user, loops::make_call({builder.loop()}, node));
+    copies_.emplace_back(user, copy_call(place, part, node));
     copies_.back().second.parts = {"aten::cat"};
   }
   return true;

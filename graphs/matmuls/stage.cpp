@@ -44,17 +44,14 @@ class Stager {
 
  private:
   std::optional<Fused> with(const Fused& before, int user) const {
-    const std::optional<Loop>& later = rewriter_[user].loop;
-    Fused after = before;
-    after.entries.push_back(user);
-    if (!later || later->matmul() != nullptr || taken_[user] || !can_time(*later) ||
-        (keep_scopes_ &&
-         !fusion::same_scope(rewriter_[before.entries[0]].node, rewriter_[user].node)))
+    if (taken_[user] || !may_be_epilogue(rewriter_, before.entries[0], user, keep_scopes_))
       return std::nullopt;
+    Fused after{.entries = before.entries, .follow_up = before.follow_up};
+    after.entries.push_back(user);
     const auto merged_with = [&](const Loop& loop) {
       return fusion::merged(rewriter_, before.entries.back(), before.loop, user, loop);
     };
-    std::optional<Loop> both = merged_with(*later);
+    std::optional<Loop> both = merged_with(rewriter_[user].loop.value());
     if (const auto plain =
             both || before.follow_up ? std::nullopt : without_shift(rewriter_, user)) {
       both = merged_with(plain->sums);

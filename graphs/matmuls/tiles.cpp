@@ -14,7 +14,7 @@ namespace {
 using loops::Tile;
 
 // An H100, roughly. Rates are for one multiprocessor and one cycle.
-constexpr double multiprocessors = 132;
+constexpr double multiprocessors = loops::hopper_multiprocessors;
 constexpr double cycles_per_microsecond = 1750;
 constexpr double far_bytes = 26;    // from the L2 cache
 constexpr double near_bytes = 100;  // from L1 or shared memory

@@ -27,7 +27,7 @@ bool may_take_copy(const fusion::Entry& writer) {
 }
 
 std::optional<Choice> choice_of(Rewriter& rewriter, int entry) {
-  const Node node = rewriter[entry].node;
+  const Node& node = rewriter[entry].node;
   std::optional<Loop> loop = rewriter[entry].loop;
   if (node.op == Matmul::op && !node.fence) loop = Multiplication::of_matmul(node).loop();
   if (!loop || !loop->has(Op::tf32_matmul) || !is_large(*loop) || loops::can_stage(*loop) ||
