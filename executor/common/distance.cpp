@@ -13,6 +13,7 @@
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/tensors/host_copies.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
 
@@ -100,7 +101,9 @@ at::Tensor inner_products(const std::vector<Pair>& group) {
   at::Tensor sums = at::zeros({actual.size(0), 3}, options.dtype(at::kDouble));
   for (int64_t start = 0; start < actual.size(1); start += chunk_size) {
     const auto chunk = [&](size_t i) {
-      return all[i].defined() ? all[i].slice(1, start, start + chunk_size).to(options) : all[i];
+      if (!all[i].defined()) return all[i];
+      const at::Tensor part = all[i].slice(1, start, start + chunk_size);
+      return (part.device() == actual.device() ? part : copy_on(actual.device(), part)).to(options);
     };
     sums +=
         inner_products_of_chunk({chunk(0), chunk(1), chunk(2), chunk(3), chunk(4), group[0].shrink},

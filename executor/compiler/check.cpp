@@ -11,6 +11,7 @@
 #include "stepgraph/executor/compiler/agreement.h"
 #include "stepgraph/executor/compiler/step_runs.h"
 #include "stepgraph/graphs/tensors/bridge.h"
+#include "stepgraph/graphs/tensors/host_copies.h"
 #include "stepgraph/support/error.h"
 #include "stepgraph/support/mapped.h"
 #include "stepgraph/support/median.h"
@@ -89,12 +90,12 @@ Checker::Outcome Checker::live_state() const {
 }
 
 Checker::Outcome Checker::copy_of(Outcome outcome) const {
-  for (at::Tensor& tensor : outcome.tensors) tensor = copy_on(copies_on_, tensor);
+  for (at::Tensor& tensor : outcome.tensors) tensor = snapshot_on(copies_on_, tensor);
   return outcome;
 }
 
 void Checker::set_state(const Outcome& outcome) const {
-  for (size_t i = 0; i < state_count_; ++i) items_[i].tensor.copy_(outcome.tensors[i]);
+  for (size_t i = 0; i < state_count_; ++i) copy_into(items_[i].tensor, outcome.tensors[i]);
   for (const GeneratorState& generator : outcome.generators) generator.restore();
 }
 

@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 
 #include "stepgraph/graphs/tensors/bridge.h"
+#include "stepgraph/graphs/tensors/host_copies.h"
 #include "stepgraph/torch_compat/autograd.h"
 
 namespace stepgraph {
@@ -16,7 +17,7 @@ void Rehearsal::back_up(const c10::Storage& storage) {
   // Through another storage, since the tape may be watching this one.
   const at::Tensor bytes = bytes_on(borrowed(
       const_cast<void*>(storage.data()), static_cast<int64_t>(storage.nbytes()), storage.device()));
-  copies_.emplace_back(storage.getWeakStorageImpl(), copy_on(at::kCPU, bytes));
+  copies_.emplace_back(storage.getWeakStorageImpl(), snapshot_on(at::kCPU, bytes));
 }
 
 void Rehearsal::before(const Call& call) {
@@ -51,7 +52,7 @@ void Rehearsal::put_back() const {
       storage.set_data_ptr_noswap(storage.allocator()->allocate(copy.nbytes()));
       storage.set_nbytes(copy.nbytes());
     }
-    if (storage.nbytes() == copy.nbytes()) bytes_on(storage).copy_(copy);
+    if (storage.nbytes() == copy.nbytes()) copy_into(bytes_on(storage), copy);
   }
   for (const auto& [key, pair] : gradients_) pair.first.mutable_grad() = pair.second;
 }

@@ -116,12 +116,6 @@ std::optional<Element> to_element(at::ScalarType type) {
   return type == at::kHalf ? std::optional(Element::f16) : std::nullopt;
 }
 
-at::Tensor copy_on(c10::Device device, const at::Tensor& tensor) {
-  at::Tensor copy = at::empty_like(tensor, device);
-  if (device.is_cpu() && tensor.is_cuda()) bytes_on(copy.storage()).zero_();
-  return copy.copy_(tensor);
-}
-
 View aligned_view(const at::Tensor& tensor) {
   const auto misalignment = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16;
   return {0, to_dtype(tensor.scalar_type()), tensor.sizes().vec(), tensor.strides().vec(),

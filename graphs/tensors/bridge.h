@@ -41,10 +41,6 @@ View aligned_view(const at::Tensor& tensor);
 /// New tensors for a program's outputs.
 std::vector<at::Tensor> make_outputs(const Program& program, c10::Device device);
 
-/// A copy on that device. The CPU's threads touch new pages on the host first, which halves the
-/// time of a copy from a GPU.
-at::Tensor copy_on(c10::Device device, const at::Tensor& tensor);
-
 /// All of a storage, as bytes.
 at::Tensor bytes_on(const c10::Storage& storage);
 
