@@ -31,7 +31,7 @@ class Sides {
 
   bool suit() const {
     const auto is_small = [](const View& view) { return view.extent() < (int64_t{1} << 30); };
-    const int64_t filter_bytes = ceil_div(terms() * size_of(weight_.dtype), 32) * 32 * tile();
+    const int64_t filter_bytes = ceil_div(terms(), 16) * 16 * size_of(weight_.dtype) * tile();
     return call_.groups == 1 && !call_.has_bias && call_.wanted != narrow_ &&
            weight_.sizes[1] < channels_for_vectors && weight_.sizes[0] % 8 == 0 &&
            has_vectors_of_channels(call_.tensors[wide_]) &&
@@ -61,6 +61,13 @@ class Sides {
   int64_t terms() const { return weight_.numel() / weight_.sizes[0]; }
   int64_t tile() const { return weight_.sizes[0] <= 32 ? 32 : 64; }
 
+  // Whether the narrow image has four channels, as one aligned vector.
+  bool has_vectors() const {
+    const View& narrow = call_.tensors[narrow_];
+    return narrow.sizes[1] == 4 && narrow.strides[1] == 1 &&
+           (narrow.offset | narrow.strides[0] | narrow.strides[2] | narrow.strides[3]) % 4 == 0;
+  }
+
   static std::string place_function(std::string_view name, const View& view, bool reverses) {
     const auto tap = [&](std::string_view axis, int64_t size) {
       return reverses ? fmt::format("({} - {})", size - 1, axis) : std::string(axis);
@@ -77,8 +84,10 @@ class Sides {
     const View& wide = call_.tensors[wide_];
     std::string text = fmt::format(
         "struct Plan {{\nusing T = {};\n"
-        "static constexpr int images = {}, channels = {}, wide_channels = {}, tile = {};\n",
-        cuda_type(wide.dtype), wide.sizes[0], narrow.sizes[1], wide.sizes[1], tile());
+        "static constexpr int images = {}, channels = {}, wide_channels = {}, tile = {};\n"
+        "static constexpr bool has_vectors = {};\n",
+        cuda_type(wide.dtype), wide.sizes[0], narrow.sizes[1], wide.sizes[1], tile(),
+        has_vectors());
     for (const size_t axis : {0, 1}) {
       const int64_t taps = weight_.sizes[2 + axis];
       const int64_t padding = call_.padding[axis];

@@ -26,7 +26,7 @@ class FewChannels {
   /// The wide image from the narrow one. A warp takes 32 pixels at a time.
   template <int parts>
   __device__ static void convolve(T* wide, const T* narrow, const T* weight) {
-    constexpr int steps = (terms + depth - 1) / depth;
+    constexpr int sixteens = (terms + 15) / 16, steps = 16 * sixteens / depth;
     const int first_channel = blockIdx.x % tiles * Plan::tile;
     __shared__ Pack<unsigned, 2> filters[steps * eights][32];
     await_earlier_kernels();
@@ -37,7 +37,8 @@ class FewChannels {
           first_channel + i % eights / 4 * 32 + line() / 2 * 8 + i % 4 * 2 + line() % 2;
       for (int half = 0; half < 2; ++half) {
         filters[i][lane()].words[half] = word_of([&](int j) {
-          const Term term(i / eights * depth + within(half, j));
+          const int step = i / eights;
+          const Term term(step * depth / 16 * 16 + among_sixteen((2 * step + half) * each % 4 + j));
           return term.is_real && channel < Plan::wide_channels ? weight[term.in_weight(channel)]
                                                                : T{};
         });
@@ -50,18 +51,26 @@ class FewChannels {
                             first + line() + 24};
       float sums[2][eights][4] = {};
 #pragma unroll 2
-      for (int step = 0; step < steps; ++step) {
-        unsigned patches[2][4];
+      for (int sixteen = 0; sixteen < sixteens; ++sixteen) {
+        const auto term = [&](int i) { return 16 * sixteen + among_sixteen(i); };
+        Pack<T, 4> patches[4];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          patches[i / 4][i % 4] = word_of([&](int j) {
-            return own[i / 4 * 2 + i % 2].fetch(narrow, Term(step * depth + within(i % 4 / 2, j)));
-          });
-        }
+        for (int i = 0; i < 4; ++i) patches[i] = own[i].fetch_four(narrow, term);
 #pragma unroll
-        for (int i = 0; i < 2 * eights; ++i) {
-          const Pack<unsigned, 2> filter = filters[step * eights + i / 2][lane()];
-          multiply_add(T(), sums[i % 2][i / 2], patches[i % 2], filter[0], filter[1]);
+        for (int step = 0; step < 16 / depth; ++step) {
+          unsigned left[2][4];
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            left[i / 4][i % 4] = word_of([&](int j) {
+              return patches[i / 4 * 2 + i % 2][(2 * step + i % 4 / 2) * each + j];
+            });
+          }
+#pragma unroll
+          for (int i = 0; i < 2 * eights; ++i) {
+            const Pack<unsigned, 2> filter =
+                filters[(16 / depth * sixteen + step) * eights + i / 2][lane()];
+            multiply_add(T(), sums[i % 2][i / 2], left[i % 2], filter[0], filter[1]);
+          }
         }
       }
 #pragma unroll
@@ -80,28 +89,30 @@ class FewChannels {
   /// The weight's gradient, as `parts` partial sums of each piece: 32 terms of a tile's channels.
   template <int parts>
   __device__ static void correlate(float* partial, const T* wide, const T* narrow) {
-    const int piece = blockIdx.x % pieces, first_term = piece / tiles * 32 + line();
+    const int piece = blockIdx.x % pieces;
     const int channel = piece % tiles * Plan::tile + line() * eights;
-    const Term own[4] = {first_term, first_term + 8, first_term + 16, first_term + 24};
+    const auto term = [&](int i) { return term_in_piece(piece, i); };
     float sums[2][eights][4] = {};
     await_earlier_kernels();
-#pragma unroll 1
-    for (int first = depth * (blockIdx.x / pieces * 4 + warp()); first < pixels;
-         first += 4 * depth * parts) {
+    // All warps take as many turns, so that the loads of some can go out together.
+#pragma unroll(Plan::tile* each == 32 ? 4 : 2)
+    for (int turn = 0; turn < (pixels - 1) / (4 * depth * parts) + 1; ++turn) {
+      const int first = depth * ((turn * parts + blockIdx.x / pieces) * 4 + warp());
       Pack<T, eights> gradients[2][each] = {};
       unsigned patches[2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto pixel = [&](int j) { return Pixel(first + within(half, j)); };
+        Pack<T, 4> fetched[each];
 #pragma unroll
         for (int j = 0; j < each; ++j) {
+          fetched[j] = pixel(j).fetch_four(narrow, term);
           if (pixel(j).is_real && channel < Plan::wide_channels)
             gradients[half][j] = load_vector<T, eights>(eights, wide + pixel(j).in_wide + channel);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          patches[i / 2][2 * half + i % 2] =
-              word_of([&](int j) { return pixel(j).fetch(narrow, own[i]); });
+          patches[i / 2][2 * half + i % 2] = word_of([&](int j) { return fetched[j][i]; });
         }
       }
 #pragma unroll
@@ -134,7 +145,7 @@ class FewChannels {
     if (warp() > 0) return;
     for (int other = 1; other < 16; ++other) sum += all[other][lane()];
     const int piece = blockIdx.x / (8 * eights), i = blockIdx.x % (8 * eights);
-    const Term term(piece / tiles * 32 + i / 4 / eights * 16 + i % 4 / 2 * 8 + line());
+    const Term term(term_in_piece(piece, i / 4 / eights * 2 + i % 4 / 2));
     const int channel =
         piece % tiles * Plan::tile + (lane() % 4 * 2 + i % 2) * eights + i / 4 % eights;
     if (term.is_real && channel < Plan::wide_channels) weight[term.in_weight(channel)] = sum;
@@ -147,6 +158,15 @@ class FewChannels {
   __device__ static int line() { return lane() / 4; }
   /// Where element `j` of the lane's first or second register lies along the depth.
   __device__ static int within(int half, int j) { return (4 * half + lane() % 4) * each + j; }
+  /// A lane has four terms of each 16 in `convolve`, and of each piece in `correlate`. Where a
+  /// tap's channels are one vector, those are its four. Otherwise neighbouring lanes have
+  /// neighbouring terms.
+  __device__ static int among_sixteen(int i) {
+    return Plan::has_vectors ? lane() % 4 * 4 + i : within(i / each, i % each);
+  }
+  __device__ static int term_in_piece(int piece, int i) {
+    return piece / tiles * 32 + (Plan::has_vectors ? 4 * line() + i : 8 * i + line());
+  }
 
   template <typename Element>
   __device__ static unsigned word_of(Element element) {
@@ -184,11 +204,23 @@ class FewChannels {
       in_wide = Plan::in_wide(image, 0, y, x);
     }
 
-    __device__ T fetch(const T* narrow, const Term& term) const {
+    /// Zeros outside the image.
+    template <typename Value>
+    __device__ Value fetch(const T* narrow, const Term& term) const {
       const int y = top + term.y * Plan::dilation_y, x = left + term.x * Plan::dilation_x;
       const bool is_inside =
           is_real && term.is_real && unsigned(y) < Plan::narrow_y && unsigned(x) < Plan::narrow_x;
-      return is_inside ? narrow[Plan::in_narrow(image, term.channel, y, x)] : T{};
+      const T* from = narrow + Plan::in_narrow(image, term.channel, y, x);
+      return is_inside ? *reinterpret_cast<const Value*>(from) : Value{};
+    }
+
+    template <typename Number>
+    __device__ Pack<T, 4> fetch_four(const T* narrow, Number number) const {
+      if constexpr (Plan::has_vectors) return fetch<Pack<T, 4>>(narrow, number(0));
+      Pack<T, 4> four{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four.set(i, fetch<T>(narrow, number(i)));
+      return four;
     }
   };
 };
