@@ -46,6 +46,7 @@ constexpr std::array fusing_passes{
     "matmuls",
     "loops",
     "unroll",
+    "move-scales",
     "pad-matmuls",
     "elide-copies",
     "recompute",

@@ -100,6 +100,37 @@ TEST(FormMatmuls, LeaveWhatCublasCannotTakeAsItIs) {
     %5:f64[4,4] = aten::mm(%0:f64[4,4], %0:f64[4,4]))"));
 }
 
+Program scaled_for_matmuls(const std::string& type, const std::string& between = "") {
+  return lowered(fmt::format(R"(
+    outside %0 2097152
+    outside %1 32768
+    %2:{0}[1024,1024] = aten::mul.Scalar(%0:{0}[1024,1024], 1.5)
+    {1}
+    %3:{0}[1024,16] = aten::mm(%2:{0}[1024,1024], %1:{0}[1024,16])
+    %4:{0}[16,512] = aten::mm(%1:{0}[16,1024]{{1,16}}, %2:{0}[1024,512]{{1,1024}}+1024)
+    return %3:{0}[1024,16], %4:{0}[16,512])",
+                             type, between));
+}
+
+TEST(MoveScales, ScalesTheSmallFactors) {
+  expect_calls(pass_named("move-scales"), scaled_for_matmuls("bf16"), R"calls(
+    stepgraph::loops_([%5!:bf16[16384]], [%1:bf16[16384]], "16384 v0=load.bf16
+        v1=constant.f32(1.5) v2=mul.f32(v0,v1) store.bf16(v2)")
+    stepgraph::matmul_(%3!:bf16[1024,16], %0:bf16[1024,1024], %5:bf16[1024,16], none, false)
+    stepgraph::loops_([%6!:bf16[16384]], [%1:bf16[16384]], "16384 v0=load.bf16
+        v1=constant.f32(1.5) v2=mul.f32(v0,v1) store.bf16(v2)")
+    stepgraph::matmul_(%4!:bf16[16,512], %6:bf16[16,1024]{1,16}, %0:bf16[1024,512]{1,1024}+1024,
+        none, false))calls");
+}
+
+TEST(MoveScales, LeavesFloat16AndTensorsThatChange) {
+  expect_no_change(pass_named("move-scales"), scaled_for_matmuls("f16"));
+  for (const std::string buffer : {"%0", "%2"}) {
+    expect_no_change(pass_named("move-scales"),
+                     scaled_for_matmuls("bf16", "_ = aten::neg_(" + buffer + "!:bf16[1024])"));
+  }
+}
+
 TEST(PadMatmuls, PadsOnceForAMatrixAndItsTranspose) {
   expect_calls(pass_named("pad-matmuls"), lowered(R"(
     outside %0 131072
