@@ -38,10 +38,11 @@ TensorMap encode_with(auto* encoder, void* address, const auto& tensor, auto... 
               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw CudaError(fmt::format(
-        "CUDA failed with error {} at a matmul's tensor map. Disable the passes \"low-rank\", "
-        "\"transposes\" and \"large-products\".",
-        static_cast<int>(status)));
+    throw CudaError(
+        fmt::format("CUDA failed with error {} at a tensor map. Disable the passes \"attention\", "
+                    "\"low-rank\", "
+                    "\"transposes\" and \"large-products\".",
+                    static_cast<int>(status)));
   }
   return std::bit_cast<TensorMap>(map);
 }
@@ -52,8 +53,8 @@ TensorMap make_tensor_map(void* address, const TensorBoxes& boxes) {
   static auto* const encoder =
       from_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   return encode_with(encoder, address, boxes,
-                     as<cuuint32_t>(std::array{boxes.box[0], boxes.box[1], 1}).data(),
-                     std::array<cuuint32_t, 3>{1, 1, 1}.data());
+                     as<cuuint32_t>(std::array{boxes.box[0], boxes.box[1], 1, 1}).data(),
+                     std::array<cuuint32_t, 4>{1, 1, 1, 1}.data());
 }
 
 TensorMap make_tensor_map(void* address, const TensorWindows& windows) {

@@ -1,18 +1,19 @@
-// How Hopper's copy engine sees a matmul's factor. Its elements have 1, 2 or 4 bytes, and it rounds
+// How Hopper's copy engine sees a factor. Its elements have 1, 2 or 4 bytes, and it rounds
 // those of 4 to TF32. Sizes and strides are in elements, with the dimension along memory first.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 namespace stepgraph {
 
-/// A batch of matrices.
+/// Matrices, along one or two more dimensions.
 struct TensorBoxes {
   int element_bytes = 2;
-  std::array<int64_t, 3> sizes{};
-  std::array<int64_t, 2> strides{};  ///< of the other two
-  std::array<int, 2> box{};          ///< what one copy takes. Its rows are 128 bytes.
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;  ///< of all but the first
+  std::array<int, 2> box{};      ///< what one copy takes. Its rows are 128 bytes.
 };
 
 /// Images with their channels last. One copy takes 128 bytes of a tap's channels for 128 windows.

@@ -11,8 +11,9 @@ cpp=(
   'GpuDraws.*' 'GpuLongRows.*' 'Sorts.*gpu'                             # draws, logits and sorts
   'RandomLayers.*gpu' 'RandomConvolutions.*gpu' 'MaxPools.*gpu'         # joined matmuls, and images
   'RecurrentLayers.*gpu'                                                # LSTM and GRU
-  'StagedMatmuls.*gpu' 'GpuStagedKernels.*' 'ShortAttention.*gpu'       # Hopper's matmul, and attention
-  'DirectLaunches.*gpu'                                                 # chains, copies and maxima
+  'StagedMatmuls.*gpu' 'GpuStagedKernels.*'                             # Hopper's matmul
+  'ShortAttention.*gpu' 'StreamedAttention.*gpu'                        # generated attention
+  'DirectLaunches.*gpu' 'HostCopies.*gpu'                               # chains, copies and maxima
   'Matmuls.*gpu' 'GpuMatmulAlgorithms.*' 'Fp8Matmuls.*gpu'              # cuBLASLt
   'Update.*gpu' 'GradientGuards.*gpu'                                   # the optimizers' kernels
   'Collectives.*gpu' 'DataParallel.Matches*gpu' 'Failures.*gpu'         # NCCL and the watchdog

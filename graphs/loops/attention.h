@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "stepgraph/graphs/loops/kernel.h"
@@ -18,12 +19,18 @@ struct AttentionCall {
   double scale = 1;
   int blocks_each_head = 1;
   bool in_warpgroups = false;  ///< which only Hopper has
+  int streaming_teams = 0;     ///< of a block. With any it is streamed, and those two do not count.
 
   bool is_backward() const { return tensors.size() > of_output; }
-  /// Whether the kernel can take these sizes and layouts.
+  bool is_streamed() const { return streaming_teams > 0; }
+  /// Whether the kernels can take these sizes and layouts.
   bool is_supported() const;
-  /// Its operands are the tensors.
-  LoopKernel kernel() const;
+  /// To be launched in turn. Their operands are the tensors.
+  std::vector<LoopKernel> kernels() const;
+
+  /// The part of a kernel's `Plan` that says what the call is.
+  std::string plan() const;
+  std::string kernel_name(std::string_view what) const;
 };
 
 }  // namespace stepgraph::loops

@@ -13,7 +13,8 @@ namespace stepgraph::loops {
 
 std::vector<KernelSource> sources_of(const Node& node) {
   if (node.op == loops_op) return {generate(loops_of(node)).source};
-  if (node.op == own_calls::Attention::op) return {AttentionCall::of(node).kernel().source};
+  if (node.op == own_calls::Attention::op)
+    return mapped(AttentionCall::of(node).kernels(), &LoopKernel::source);
   if (node.op == own_calls::Quantize::op) return {QuantizeCall::of(node).kernel().source};
   if (node.op == own_calls::MaxPool::op) return {MaxPoolCall::of(node).kernel().source};
   if (node.op == own_calls::Sort::op)

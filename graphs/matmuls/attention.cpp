@@ -1,4 +1,4 @@
-// Gives attention over short sequences to generated kernels, where those are faster.
+// Gives attention to generated kernels, where those are faster.
 #include "stepgraph/graphs/loops/attention.h"
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include "stepgraph/graphs/passes/pass.h"
 #include "stepgraph/graphs/program/operators.h"
 #include "stepgraph/graphs/program/own_calls.h"
+#include "stepgraph/support/mapped.h"
 
 namespace stepgraph {
 namespace {
@@ -77,6 +78,24 @@ int64_t shared_bytes_at(int capability) {
   return (capability == 90 || capability == 100 ? 227 : capability == 80 ? 163 : 99) << 10;
 }
 
+std::vector<AttentionCall> ways_to_attend(AttentionCall call, int capability) {
+  std::vector<AttentionCall> all;
+  const int64_t length = call.tensors[AttentionCall::query].sizes[2];
+  call.in_warpgroups = capability == 90 && length > 32;
+  if (call.is_supported() && call.kernels()[0].grid.shared_bytes <= shared_bytes_at(capability)) {
+    for (int blocks = 1; blocks == 1 || length > int64_t{32} * blocks; blocks *= 2)
+      all.emplace_back(call).blocks_each_head = blocks;
+  }
+  if (!call.in_warpgroups) return all;
+  // More would leave a thread too few registers.
+  const bool is_wide = call.tensors[AttentionCall::query].sizes[3] > 64;
+  const int most_teams = call.is_backward() ? 2 : is_wide ? 3 : 4;
+  for (call.streaming_teams = 2; call.streaming_teams <= most_teams; ++call.streaming_teams) {
+    if (call.is_supported()) all.push_back(call);
+  }
+  return all;
+}
+
 std::vector<Candidate> candidates_for(Rewriter& rewriter, int entry, bool is_backward,
                                       int capability) {
   const Node& node = rewriter[entry].node;
@@ -91,27 +110,28 @@ std::vector<Candidate> candidates_for(Rewriter& rewriter, int entry, bool is_bac
                      *node.arguments[at->is_causal].get<bool>(),
                      scale != nullptr ? *scale : 1 / std::sqrt(view_at(node, 0).sizes[3])};
   const size_t read = is_backward ? AttentionCall::of_query : AttentionCall::output;
-  if (call.tensors.size() != read + (is_backward ? 3 : 2) || !call.is_supported() ||
-      call.kernel().grid.shared_bytes > shared_bytes_at(capability))
-    return {};
+  if (call.tensors.size() != read + (is_backward ? 3 : 2)) return {};
   std::array<Argument::List, 2> lists;
   for (size_t i = 0; View tensor : call.tensors) {
     tensor.written = i++ >= read;
     lists.at(tensor.written ? 0 : 1).push_back({tensor});
   }
-  const int64_t length = call.tensors[AttentionCall::query].sizes[2];
-  const bool in_warpgroups = capability == 90 && length > 32;
-  std::vector<Candidate> all;
-  for (int64_t blocks = 1; blocks == 1 || length > 32 * blocks; blocks *= 2) {
-    Node& made = all.emplace_back(Candidate{{entry}, node}).call;
+  return mapped(ways_to_attend(call, capability), [&](const AttentionCall& way) {
+    Candidate candidate{{entry}, node};
+    Node& made = candidate.call;
     made.op = own_calls::Attention::op;
-    made.arguments = {{lists[0]},   {lists[1]}, {call.is_causal},
-                      {call.scale}, {blocks},   {in_warpgroups}};
+    made.arguments = {{lists[0]},
+                      {lists[1]},
+                      {way.is_causal},
+                      {way.scale},
+                      {int64_t{way.blocks_each_head}},
+                      {way.in_warpgroups},
+                      {int64_t{way.streaming_teams}}};
     made.results.clear();
     made.draw.reset();
     made.take_in(node);
-  }
-  return all;
+    return candidate;
+  });
 }
 
 // Backward goes first, since forward can follow only where that is no longer the library's.

@@ -2,9 +2,11 @@
 #include "stepgraph/graphs/ops/attention.h"
 
 #include <ATen/ATen.h>
+#include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
+#include "stepgraph/graphs/loops/attention_streamed.h"
 #include "stepgraph/graphs/ops/launch.h"
 #include "stepgraph/graphs/ops/loops.h"
 #include "stepgraph/graphs/program/own_calls.h"
@@ -34,30 +36,52 @@ void attend_by_aten(const BoundAttention& bound) {
   all[Call::of_value].copy_(of_value);
 }
 
+void launch_streamed(const BoundAttention& bound) {
+  const auto& [operands, call] = bound;
+  const at::Tensor scratch =
+      at::empty({scratch_bytes(call)}, operands[0].options().dtype(at::kByte));
+  std::vector<void*> addresses = addresses_of(operands);
+  addresses.push_back(scratch.data_ptr());
+  std::array<TensorMap, streamed_tensors.size()> maps;
+  for (size_t i = 0; const size_t place : streamed_tensors) {
+    if (place < operands.size())
+      maps.at(i++) = make_tensor_map(addresses[place], boxes_of_heads(call.tensors[place]));
+  }
+  std::array<void*, 2> parameters{static_cast<void*>(addresses.data()), maps.data()};
+  std::vector<LoopKernel> kernels = call.kernels();
+  int& blocks = kernels.back().grid.blocks;
+  blocks = std::min(blocks, at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
+  for (const auto& [source, grid] : kernels)
+    Kernel::load(source).launch_with(grid, c10::cuda::getCurrentCUDAStream(), parameters.data());
+}
+
 void run_attention(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
   const BoundAttention bound(*stack);
   if (!bound.operands[0].is_cuda()) return attend_by_aten(bound);
   const c10::DeviceGuard guard(bound.operands[0].device());
-  launch_in_turn({bound.call.kernel()}, addresses_of(bound.operands));
+  if (bound.call.is_streamed()) return launch_streamed(bound);
+  launch_in_turn(bound.call.kernels(), addresses_of(bound.operands));
 }
 
 }  // namespace
 
 BoundAttention::BoundAttention(std::vector<c10::IValue>& stack) {
   using own_calls::Attention;
-  const std::vector<c10::IValue> given = torch::jit::pop(stack, Attention::in_warpgroups + 1);
+  const std::vector<c10::IValue> given = torch::jit::pop(stack, Attention::streaming_teams + 1);
   operands = mapped(given[Attention::read].toTensorVector(), on_aligned_memory);
   std::ranges::move(given[Attention::written].toTensorVector(), std::back_inserter(operands));
-  call = {mapped(operands, aligned_view), given[Attention::is_causal].toBool(),
+  call = {mapped(operands, aligned_view),
+          given[Attention::is_causal].toBool(),
           given[Attention::scale].toDouble(),
           static_cast<int>(given[Attention::blocks_each_head].toInt()),
-          given[Attention::in_warpgroups].toBool()};
+          given[Attention::in_warpgroups].toBool(),
+          static_cast<int>(given[Attention::streaming_teams].toInt())};
 }
 
 TORCH_LIBRARY_FRAGMENT(stepgraph, library) {
   library.def(
       "attention_(Tensor(a!)[] written, Tensor[] read, bool is_causal, float scale, "
-      "int blocks_each_head, bool in_warpgroups) -> ()",
+      "int blocks_each_head, bool in_warpgroups, int streaming_teams) -> ()",
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
                       torch::CppFunction::makeFromBoxedFunction<&run_attention>()));
 }

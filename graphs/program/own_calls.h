@@ -112,10 +112,18 @@ struct Sort {
   enum : uint8_t { values, indices, keys, descending };
 };
 
-/// Attention over short sequences, or its backward.
+/// Generated attention, or its backward.
 struct Attention {
   static constexpr std::string_view op = "stepgraph::attention_";
-  enum : uint8_t { written, read, is_causal, scale, blocks_each_head, in_warpgroups };
+  enum : uint8_t {
+    written,
+    read,
+    is_causal,
+    scale,
+    blocks_each_head,
+    in_warpgroups,
+    streaming_teams
+  };
 };
 
 /// (rows, device): row N has the GPU generator's seed, and Philox's counter at the offset 4 N.

@@ -4,21 +4,12 @@
 // across warps.
 #pragma once
 
+#include "attention_scores.cuh"
 #include "attention_teams.cuh"
 
 namespace stepgraph::device {
 
 alignas(128) extern __shared__ char attention_shared[];
-
-/// A tensor of [batch, heads, positions, width], or the same without the last.
-template <long long batch_stride, long long head_stride, long long row_stride_>
-struct Heads {
-  static constexpr long long row_stride = row_stride_;
-
-  __device__ static long long start(unsigned batch, unsigned head) {
-    return batch * batch_stride + head * head_stride;
-  }
-};
 
 /// `Plan` has the sizes, the Team, and a Heads for each operand.
 template <typename Plan>
@@ -29,8 +20,6 @@ class Attention {
   static constexpr int query_rows = (Plan::queries + 15) / 16 * 16;
   static constexpr int key_rows = (Plan::keys + 15) / 16 * 16;
   static constexpr int threads = 32 * Team::warps * Plan::teams;
-  static constexpr float log2_e = 1.4426950408889634F;
-  static constexpr float lowest = -3.4028234e38F;
   static constexpr float rate = Plan::scale * log2_e;
 
   // A warp's 16 positions, as a left factor and as sums.
@@ -80,12 +69,6 @@ class Attention {
   __device__ static int position_of(int top, int row) {
     return warp_top(top) + 8 * row + lane() / 4;
   }
-  __device__ static float infinity() { return __uint_as_float(0x7f800000); }
-
-  __device__ static float power_of_two(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
 
   __device__ static T* keys() { return reinterpret_cast<T*>(attention_shared); }
   __device__ static T* values() { return keys() + key_rows * width; }
@@ -103,15 +86,8 @@ class Attention {
            Layout::start(head / Plan::heads, head % Plan::heads) + position * Layout::row_stride;
   }
 
-  /// Gives each sum with its row and its column.
-  template <int count, typename Visit>
-  __device__ static void for_each(float (&sums)[count][4], Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 4 * count; ++i)
-      visit(sums[i / 4][i % 4], i / 2 % 2, i / 4 * 8 + lane() % 4 * 2 + i % 2);
-  }
-
-  /// Those that have any of the rows from `first` up to `end`.
+  /// Those that have any of the rows from `first` up to `end`. The last has to stay outside the
+  /// loop: there it keeps the own rows from the fault of ptxas that attention_streamed.cuh names.
   template <int rows, typename Visit>
   __device__ static void for_each_stretch(int first, int end, Visit visit) {
     constexpr int last = (rows - 1) / step * step;
@@ -156,18 +132,9 @@ class Attention {
 #pragma unroll 2
     for (int i = threadIdx.x; i < 2 * query_rows; i += threads) {
       const int row = min(i / 2, Plan::queries - 1);
-      const T* output = at<T, typename Plan::Output>(3, row) + i % 2 * 8;
-      const T* gradient = at<T, typename Plan::OutputGradient>(5, row) + i % 2 * 8;
       const float logarithm = *at<float, typename Plan::Logs>(4, row);
-      float sum = 0;
-#pragma unroll
-      for (int column = 0; column < width; column += 16) {
-        const Pack<T, 8> first = load_vector<T, 8>(8, output + column);
-        const Pack<T, 8> second = load_vector<T, 8>(8, gradient + column);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) sum += float(element(first, j)) * float(element(second, j));
-      }
-      sum += __shfl_xor_sync(~0U, sum, 1);
+      const float sum = inner_product<width, 2>(at<T, typename Plan::Output>(3, row),
+                                                at<T, typename Plan::OutputGradient>(5, row));
       const bool is_real = i / 2 < Plan::queries;
       if (i % 2 == 0)
         notes()[i / 2] = {{is_real ? logarithm * log2_e : infinity(), is_real ? sum : 0}};
@@ -181,14 +148,6 @@ class Attention {
 #pragma unroll
     for (int part = 0; part < width / 16; ++part)
       load_matrices<false>(own[part], from + place_in_head<width>(0, 16 * part));
-  }
-
-  template <int count>
-  __device__ static void round_off(unsigned (&weights)[count / 2][4],
-                                   const float (&wide)[count][4]) {
-#pragma unroll
-    for (int i = 0; i < 2 * count; ++i)
-      weights[i / 4][i % 4] = pair_of(T(), wide[i / 2][i % 2 * 2], wide[i / 2][i % 2 * 2 + 1]);
   }
 
   template <typename Layout, int length>
@@ -209,46 +168,30 @@ class Attention {
     Rows own;
     load_rows<query_rows>(own, queries(), top);
     Sums sums = {};
-    // A row whose scores are all minus infinity gives zeros, as torch's does.
-    float largest[2] = {lowest, lowest}, totals[2] = {};
+    RunningSoftmax<Plan> softmax;
     for_each_stretch<key_rows>(0, keys_seen(top), [&](auto stretch) {
       float scores[decltype(stretch)::rows / 8][4];
       Team::begin();
       Team::multiply_across(scores, own, keys() + stretch.first * width);
       Team::end(scores);
-      float next[2] = {largest[0], largest[1]}, shrinks[2];
-      for_each(scores, [&](float& score, int row, int column) {
+      for_each_sum(scores, [&](float& score, int row, int column) {
         if (is_hidden(top, row, stretch, column)) score = -infinity();
-        next[row] = fmaxf(next[row], score);
       });
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        next[row] = fmaxf(next[row], __shfl_xor_sync(~0U, next[row], 1));
-        next[row] = fmaxf(next[row], __shfl_xor_sync(~0U, next[row], 2));
-        shrinks[row] = power_of_two((largest[row] - next[row]) * rate);
-        totals[row] *= shrinks[row];
-        largest[row] = next[row];
-      }
-      for_each(sums, [&](float& sum, int row, int) { sum *= shrinks[row]; });
-      for_each(scores, [&](float& score, int row, int) {
-        totals[row] += score = power_of_two((score - largest[row]) * rate);
-      });
+      softmax.take(scores, sums);
       unsigned weights[decltype(stretch)::rows / 16][4];
-      round_off(weights, scores);
+      round_off<T>(weights, scores);
       Team::begin(sums, weights);
       Team::add_weighted(sums, weights, values() + stretch.first * width);
       Team::end(sums);
     });
+    float factors[2], logarithms[2];
+    softmax.finish(factors, logarithms);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      totals[row] += __shfl_xor_sync(~0U, totals[row], 1);
-      totals[row] += __shfl_xor_sync(~0U, totals[row], 2);
-      if (totals[row] == 0) totals[row] = 1, largest[row] = 0;
       if (const int position = position_of(top, row); lane() % 4 == 0 && position < Plan::queries)
-        *at<float, typename Plan::Logs>(4, position) =
-            largest[row] * Plan::scale + log(totals[row]);
+        *at<float, typename Plan::Logs>(4, position) = logarithms[row];
     }
-    store<typename Plan::Output, Plan::queries>(3, top, sums, {1 / totals[0], 1 / totals[1]});
+    store<typename Plan::Output, Plan::queries>(3, top, sums, factors);
   }
 
   // Here the scores are transposed: their rows are keys.
@@ -276,8 +219,8 @@ class Attention {
         }
       }
       unsigned weights[decltype(stretch)::rows / 16][4], of_scores[decltype(stretch)::rows / 16][4];
-      round_off(weights, scores);
-      round_off(of_scores, slopes);
+      round_off<T>(weights, scores);
+      round_off<T>(of_scores, slopes);
       Team::begin(of_values, of_keys, weights, of_scores);
       Team::add_weighted(of_values, weights, gradients() + stretch.first * width);
       Team::add_weighted(of_keys, of_scores, queries() + stretch.first * width);
@@ -301,13 +244,13 @@ class Attention {
       Team::multiply_across(slopes, own_gradients, values() + stretch.first * width);
       Team::end(scores, slopes);
       int i = 0;
-      for_each(slopes, [&](float& slope, int row, int column) {
+      for_each_sum(slopes, [&](float& slope, int row, int column) {
         const float weight = power_of_two(scores[i / 4][i % 4] * rate - noted[row][0]);
         slope = is_hidden(top, row, stretch, column) ? 0 : weight * (slope - noted[row][1]);
         ++i;
       });
       unsigned of_scores[decltype(stretch)::rows / 16][4];
-      round_off(of_scores, slopes);
+      round_off<T>(of_scores, slopes);
       Team::begin(of_queries, of_scores);
       Team::add_weighted(of_queries, of_scores, keys() + stretch.first * width);
       Team::end(of_queries);

@@ -25,7 +25,17 @@ namespace stepgraph::device {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(right), "n"(adds),  \
                    "n"(turned));                                                       \
   }
+#define STEPGRAPH_WGMMA_FROM_SHARED(Type, type)                                  \
+  template <int adds, int turned>                                                \
+  __device__ void start_product(Type, float (&d)[8][4], unsigned long long left, \
+                                unsigned long long right) {                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type     \
+                 " {" STEPGRAPH_NAMES_8 "}, %32, %33, %34, 1, 1, 0, %35;"        \
+                 : STEPGRAPH_SUMS_8                                              \
+                 : "l"(left), "l"(right), "n"(adds), "n"(turned));               \
+  }
 #define STEPGRAPH_WGMMAS(Type, type)                                               \
+  STEPGRAPH_WGMMA_FROM_SHARED(Type, type)                                          \
   STEPGRAPH_WGMMA(Type, type, 2, 16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14;")   \
   STEPGRAPH_WGMMA(Type, type, 4, 32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;") \
   STEPGRAPH_WGMMA(Type, type, 6, 48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30;") \

@@ -66,6 +66,25 @@ __device__ void copy_box(unsigned to, const TensorMap& map, int inner, int outer
   }
 }
 
+/// The same within one block, for a tensor of four dimensions.
+__device__ inline void copy_box(unsigned to, const TensorMap& map, const int (&first)[4],
+                                Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
+      "{%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(first[0]), "r"(first[1]), "r"(first[2]), "r"(first[3]), "r"(barrier.address)
+      : "memory");
+}
+
+/// Both places and the size are multiples of 16 bytes.
+__device__ inline void copy_bytes(unsigned to, const void* from, unsigned bytes, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier.address)
+      : "memory");
+}
+
 /// Copies some channels of one tap for 128 windows, from that with the corner (x, y) on.
 __device__ inline void copy_windows(unsigned to, const TensorMap& map, int channel, int x, int y,
                                     int image, unsigned short across, unsigned short down,
@@ -136,15 +155,27 @@ __device__ inline float root(float x) {
   return x;
 }
 
-/// The warpgroup's wgmma instructions come between these two.
+/// A group of the warpgroup's wgmma instructions comes between these two.
 __device__ inline void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
-__device__ inline void await_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+__device__ inline void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-/// Keeps the compiler from moving work on these registers past either of those.
+/// Waits for all but the `latest` groups.
+template <int latest>
+__device__ void await_all_but() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(latest) : "memory");
+}
+
+/// Commits a group, and waits for all.
+__device__ inline void await_products() {
+  commit_products();
+  await_all_but<0>();
+}
+
+/// Keeps the compiler from moving work on these registers past any of those.
 __device__ inline void pin(float& sum) {
   asm volatile("" : "+f"(sum)::"memory");
 }

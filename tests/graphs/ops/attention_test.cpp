@@ -51,11 +51,48 @@ TEST_P(ShortAttention, IsGeneratedAndWritesItsGradientsWhereTheyGo) {
   }
 }
 
-TEST_P(ShortAttention, TakesTheLongestSequencesAndNoLongerOnes) {
+TEST_P(ShortAttention, TakesTheLongestSequencesAndNoLongerOnesBeforeHopper) {
   if (on_gpu() && compute_capability() != 90) GTEST_SKIP() << "needs Hopper's shared memory";
   for (int seed = 0; seed < 4; ++seed)
     EXPECT_EQ(count_of(compare_attention(seed, device(), {197, 256}), own_calls::Attention::op), 2);
-  EXPECT_EQ(count_of(compare_attention(0, device(), {257}), own_calls::Attention::op), 0);
+  EXPECT_EQ(count_of(compare_attention(0, device(), {257}, 80), own_calls::Attention::op), 0);
+}
+
+// Sizes that no block can hold. With an odd seed q, k and v are parts of one projection.
+Program compare_streamed(int seed, c10::Device device) {
+  RandomLayer layer(seed, device);
+  layer.capability = 90;
+  const bool is_packed = seed % 2 == 1;
+  const bool is_causal = seed % 4 < 2;
+  const int64_t batch = layer.one_of({1, 2, device.is_cuda() ? 37 : 1});
+  const int64_t key_heads = layer.one_of({1, 2});
+  const int64_t heads = key_heads * layer.one_of({1, 3});
+  const int64_t width = layer.one_of({24, 64, 64, 72, 128});
+  const int64_t queries = layer.one_of({257, 320, 384, 453});
+  const int64_t keys = is_packed || is_causal ? queries : layer.one_of({5, 64, 77, 600});
+  const std::array widths{heads * width, key_heads * width, key_heads * width};
+  if (is_packed) layer.add_leaf({batch, queries, widths[0] + 2 * widths[1]});
+  for (size_t i = 0; !is_packed && i < widths.size(); ++i)
+    layer.add_leaf({batch, i == 0 ? queries : keys, widths.at(i)});
+  return layer.compare(seed % 5 == 0 ? at::kHalf : at::kBFloat16, [&](const Tensors& given) {
+    const Tensors x =
+        mapped(is_packed ? given[0].split_with_sizes(widths, 2) : given,
+               [&](const Tensor& each) { return each.unflatten(2, {-1, width}).transpose(1, 2); });
+    return at::scaled_dot_product_attention(x[0], x[1], x[2], {}, 0, is_causal, {}, true)
+        .transpose(1, 2)
+        .flatten(2);
+  });
+}
+
+DEVICE_SUITE(StreamedAttention);
+
+TEST_P(StreamedAttention, TakesRaggedSizesAndGroupedKeys) {
+  if (on_gpu() && compute_capability() != 90) GTEST_SKIP() << "needs Hopper";
+  for (int seed = 0; seed < (on_gpu() ? 24 : 8); ++seed) {
+    const Program program = compare_streamed(seed, device());
+    EXPECT_EQ(count_of(program, own_calls::Attention::op), 2) << seed;
+    EXPECT_TRUE(on_gpu() || seed > 3 || kernels_compile(program, 90)) << seed;
+  }
 }
 
 // The first keys score minus infinity, and one is so large that it takes all the weight.

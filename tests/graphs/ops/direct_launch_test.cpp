@@ -94,6 +94,21 @@ TEST_P(DirectLaunches, OfConvolutionsOfFewChannels) {
   EXPECT_EQ(compare_calls(program_of(leaves, layers, 0), "few_channels", device()), 4);
 }
 
+// They have more tasks than a GPU has multiprocessors.
+TEST_P(DirectLaunches, OfStreamedAttention) {
+  if (on_gpu() && compute_capability() != 90) GTEST_SKIP() << "needs Hopper";
+  for (int seed = 0; seed < 4; ++seed) {
+    const int64_t width = seed < 2 ? 64 : 72;
+    const Tensors leaves = mapped(std::array{4, 2, 2}, [&](int heads) {
+      return at::randn({on_gpu() ? 24 : 1, heads, 270, width}, at::kHalf);
+    });
+    const auto attend = [&](const Tensors& x) {
+      return at::scaled_dot_product_attention(x[0], x[1], x[2], {}, 0, seed % 2 == 0, {}, true);
+    };
+    EXPECT_EQ(compare_calls(program_of(leaves, attend, seed), "StreamedAttention", device()), 2);
+  }
+}
+
 TEST_P(DirectLaunches, OfFp8sCopiesAndMaxima) {
   const Tensors leaves{at::randn({272, 208}, at::kBFloat16), at::randn({176, 208}, at::kBFloat16)};
   const auto layer = [](const Tensors& x) { return at::linear(x[0], x[1]); };

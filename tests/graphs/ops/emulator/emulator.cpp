@@ -57,7 +57,7 @@ class EmulatedLoops::State {
     });
     stand_in_for("attention_", [this](torch::jit::Stack& stack) {
       const loops::BoundAttention bound(stack);
-      launch(bound.call.kernel(), loops::addresses_of(bound.operands));
+      launch(bound.call.kernels().at(0), loops::addresses_of(bound.operands));
     });
     stand_in_for("quantize_", [this](torch::jit::Stack& stack) {
       const loops::BoundQuantize bound(stack);
