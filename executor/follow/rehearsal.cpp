@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <ATen/ATen.h>
+#include <c10/cuda/CUDAStream.h>
 
 #include "stepgraph/graphs/tensors/bridge.h"
 #include "stepgraph/graphs/tensors/host_copies.h"
@@ -53,6 +54,8 @@ void Rehearsal::put_back() const {
       storage.set_nbytes(copy.nbytes());
     }
     if (storage.nbytes() == copy.nbytes()) copy_into(bytes_on(storage), copy);
+    // Zeros are put back without the host, and their copy may belong to another stream.
+    if (copy.is_cuda()) c10::cuda::getCurrentCUDAStream(copy.device().index()).synchronize();
   }
   for (const auto& [key, pair] : gradients_) pair.first.mutable_grad() = pair.second;
 }
