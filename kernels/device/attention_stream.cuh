@@ -81,7 +81,7 @@ class AttentionStream {
     constexpr int copying = Plan::teams > 2 ? 32 : boxes == 1 ? 40 : 24;
     if (threadIdx.x < slots) {
       filled(threadIdx.x).start(1);
-      used(threadIdx.x).start(threadIdx.x < Plan::stages ? 4 * Plan::teams : 4);
+      used(threadIdx.x).start(threadIdx.x < Plan::stages ? 128 * Plan::teams : 128);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     if (threadIdx.x / 32 == 1 && threadIdx.x % 32 < 3 + Plan::is_backward)
@@ -115,9 +115,11 @@ class AttentionStream {
   /// 16 rows of 128 bytes that only this warp uses.
   __device__ char* warps_own() const { return rest().of_warps[threadIdx.x / 32]; }
 
-  __device__ void release(int slot) const {
+  /// Where only wgmma has read the slot, one thread can speak for its warp.
+  __device__ void release(int slot, bool threads_read_it = true) const {
+    if (threads_read_it) return used(slot).arrive();
     __syncwarp();
-    if (threadIdx.x % 32 == 0) used(slot).arrive();
+    if (threadIdx.x % 32 == 0) used(slot).arrive_for(32);
   }
 
   /// Lets a task's steps pass, and gives `take` those from `first` up to `end`: the slot, the step,
@@ -130,14 +132,14 @@ class AttentionStream {
     for (int step = first; step < end; ++step, advance()) {
       filled(slot_).await(parity_);
       take(slot_, step, [&] {
-        if (step > first) release(last);
+        if (step > first) release(last, task.owns_keys);
       });
       // With wide heads the next scores need the registers of these weights.
       if (Plan::is_backward && boxes > 1) await_all_but<0>();
       last = slot_;
     }
     await_all_but<0>();
-    if (end > first) release(last);
+    if (end > first) release(last, task.owns_keys);
     skip(task.end - end);
   }
 
@@ -171,7 +173,7 @@ class AttentionStream {
 #pragma unroll 1
     for (; steps > 0; --steps, advance()) {
       filled(slot_).await(parity_);
-      release(slot_);
+      release(slot_, false);
     }
   }
 

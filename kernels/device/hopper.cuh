@@ -27,6 +27,10 @@ struct Barrier {
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  __device__ void arrive_for(unsigned threads) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(threads)
+                 : "memory");
+  }
   /// At the same barrier of any block in the cluster.
   __device__ void arrive_in(unsigned block) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, address))
