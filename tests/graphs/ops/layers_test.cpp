@@ -29,6 +29,26 @@ TEST_P(RandomLayers, OfPixelsWithLabelsFuseTheirLoss) {
   }
 }
 
+TEST_P(RandomLayers, OfAdaptersScaleNoLargeGradient) {
+  for (int seed = 0; seed < 4; ++seed) {
+    RandomLayer layer(seed, device());
+    const int64_t rank = layer.one_of({4, 8, 20});
+    layer.add_leaf({2, 600, 48});
+    layer.add_leaf({rank, 48}, 0.1);
+    layer.add_leaf({448, rank}, 0.1);
+    const Program program =
+        layer.compare(seed % 2 == 0 ? at::kBFloat16 : at::kFloat, [&](const Tensors& x) {
+          return at::linear(at::linear(x[0], x[1]), x[2]) * (seed < 2 ? 2 : -0.3);
+        });
+    const auto scales_a_factor = [&](const loops::Loop& loop) {
+      return loop.elements == 1200 * rank && loop.has(loops::Op::mul);
+    };
+    EXPECT_TRUE(std::ranges::any_of(program.nodes, [&](const Node& node) {
+      return std::ranges::any_of(loops::loops_of(node), scales_a_factor);
+    })) << to_text(program);
+  }
+}
+
 TEST_P(RandomLayers, OfAttentionDropAMaskThatIsCausalOrEmpty) {
   for (int seed = 0; seed < 10; ++seed) {
     RandomLayer layer(seed, device());

@@ -113,7 +113,7 @@ TEST_P(StagedMatmuls, MakeBothHalvesOfAGatedUnit) {
 TEST_P(StagedMatmuls, AddTheirAdaptersInForwardAndBackward) {
   for (int seed = 0; seed < seeds(); ++seed) {
     RandomLayer layer = layer_for(seed);
-    const int64_t rows = layer.one_of({520, 2048});
+    const int64_t rows = layer.one_of({520, 1024});
     const int64_t rank = layer.one_of({4, 16, 40});
     layer.add_leaf({rows, 264});
     layer.add_leaf({328, 264}, 0.05);
