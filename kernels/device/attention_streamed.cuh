@@ -89,6 +89,15 @@ class StreamedAttention {
     commit_products();
   }
 
+  /// The slopes are the outputs' gradients times the values. Their matmul is still running after
+  /// this.
+  __device__ void score_and_start_slopes(Scores& scores, Scores& slopes, int slot) const {
+    multiply_across(scores, slot);
+    multiply_across(slopes, slot, true);
+    await_all_but<1>();
+    pin(scores);
+  }
+
   /// Starts to add the `rows`, each times its weight.
   __device__ static void add_weighted(Sums& sums, const Scores& wide, unsigned rows) {
     Weights weights;
@@ -184,10 +193,7 @@ class StreamedAttention {
     const auto take = [&](int slot, int step, auto release_last) {
       const Notes& notes = stream_.notes(slot);
       Scores scores, slopes;
-      multiply_across(scores, slot);
-      multiply_across(slopes, slot, true);
-      await_all_but<1>();
-      pin(scores);
+      score_and_start_slopes(scores, slopes, slot);
       release_last();
       if (Plan::is_causal && 64 * step == top) {
         for_each_sum(scores, [&](float& score, int row, int column) {
@@ -223,10 +229,7 @@ class StreamedAttention {
     pin(of_queries);
     for_keys_seen(task, [&](int slot, int step, auto release_last) {
       Scores scores, slopes;
-      multiply_across(scores, slot);
-      multiply_across(slopes, slot, true);
-      await_all_but<1>();
-      pin(scores);
+      score_and_start_slopes(scores, slopes, slot);
       release_last();
       hide_keys(scores, task, step);
       for_each_sum(scores, [&](float& score, int row, int) {
