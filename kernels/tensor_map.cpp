@@ -39,9 +39,8 @@ TensorMap encode_with(auto* encoder, void* address, const auto& tensor, auto... 
               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw CudaError(
-        fmt::format("CUDA failed with error {} at a tensor map. Disable the passes \"attention\", "
-                    "\"low-rank\", "
-                    "\"transposes\" and \"large-products\".",
+        fmt::format("CUDA failed with error {} at a tensor map. Disable the passes "
+                    "\"attention\", \"low-rank\", \"transposes\" and \"large-products\".",
                     static_cast<int>(status)));
   }
   return std::bit_cast<TensorMap>(map);

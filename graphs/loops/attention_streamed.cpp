@@ -52,9 +52,9 @@ std::vector<LoopKernel> streamed_kernels(const AttentionCall& call) {
   const auto kernel = [&](std::string_view function, bool takes_maps, Grid grid) {
     std::string name = "streamed_" + call.kernel_name(function);
     std::string text = fmt::format(
-        "{}__global__ void __launch_bounds__({}, 1) {}(const __grid_constant__ Operands "
-        "operands{}) "
-        "{{\nStreamedAttention<Plan>(operands.at).{}({});\n}}\n",
+        "{}__global__ void __launch_bounds__({}, 1) {}("
+        "const __grid_constant__ Operands operands{}) {{\n"
+        "StreamedAttention<Plan>(operands.at).{}({});\n}}\n",
         start, grid.threads, name, takes_maps ? ", const __grid_constant__ AttentionMaps maps" : "",
         function, takes_maps ? "maps" : "");
     grid.early = true;

@@ -110,7 +110,6 @@ class AttentionStream {
   __device__ unsigned rows(int slot, bool second = false) const {
     return address_ + (rows_before(slot) + second) * rows_bytes;
   }
-  __device__ char* pointer_to(unsigned address) const { return shared_ + (address - address_); }
   __device__ const Notes& notes(int slot) const { return rest().notes[slot]; }
   /// 16 rows of 128 bytes that only this warp uses.
   __device__ char* warps_own() const { return rest().of_warps[threadIdx.x / 32]; }
@@ -157,6 +156,7 @@ class AttentionStream {
   };
   static_assert(1024 + rows_before(slots) * rows_bytes + sizeof(Rest) <= Plan::shared_bytes);
 
+  __device__ char* pointer_to(unsigned address) const { return shared_ + (address - address_); }
   __device__ Rest& rest() const { return *reinterpret_cast<Rest*>(pointer_to(rows(slots))); }
   __device__ Barrier filled(int slot) const { return {shared_address(&rest().barriers[slot][0])}; }
   __device__ Barrier used(int slot) const { return {shared_address(&rest().barriers[slot][1])}; }
