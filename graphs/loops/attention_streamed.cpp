@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "stepgraph/graphs/loops/staged.h"
 #include "stepgraph/support/numbers.h"
 
 namespace stepgraph::loops {
@@ -12,7 +13,6 @@ namespace {
 constexpr int64_t step = 64;
 constexpr int64_t notes_bytes = 8 * step;
 constexpr int64_t deepest_ring = 6;
-constexpr int64_t block_bytes = 227 << 10;
 
 struct Sizes {
   explicit Sizes(const AttentionCall& call)
@@ -40,7 +40,8 @@ std::vector<LoopKernel> streamed_kernels(const AttentionCall& call) {
   };
   const int64_t other_bytes =
       1024 + sizes.teams * (step * 128 + owned * slot_bytes(call.is_backward() ? 2 : 1));
-  const int64_t stages = std::min(deepest_ring, (block_bytes - other_bytes) / slot_bytes(2));
+  const int64_t stages =
+      std::min(deepest_ring, (hopper_shared_bytes - other_bytes) / slot_bytes(2));
   const int64_t shared_bytes = other_bytes + stages * slot_bytes(2);
   const std::string start = fmt::format(
       "#include \"attention_streamed.cuh\"\nusing namespace stepgraph::device;\nstruct Plan {{\n{}"

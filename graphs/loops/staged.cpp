@@ -13,7 +13,7 @@ constexpr int band_rows = 64;   // that the epilogue takes at a time
 constexpr int64_t most_stages = 8;
 // As kernels/device/staged_matmul.cuh lays it out: scratch, barriers, and room to align it.
 constexpr int64_t other_shared_bytes = 4096 + 256 + 1024;
-constexpr int64_t room_for_tiles = (227 << 10) - other_shared_bytes;
+constexpr int64_t room_for_tiles = hopper_shared_bytes - other_shared_bytes;
 
 std::vector<const Instruction*> users_of(const Loop& loop, int value) {
   std::vector<const Instruction*> users;

@@ -71,5 +71,6 @@ struct MappedFactor {
 std::vector<MappedFactor> mapped_factors(const Loop& loop);
 
 inline constexpr int hopper_multiprocessors = 132;
+inline constexpr int64_t hopper_shared_bytes = 227 << 10;  ///< the most that a block can have
 
 }  // namespace stepgraph::loops

@@ -42,17 +42,15 @@ void launch_streamed(const BoundAttention& bound) {
       at::empty({scratch_bytes(call)}, operands[0].options().dtype(at::kByte));
   std::vector<void*> addresses = addresses_of(operands);
   addresses.push_back(scratch.data_ptr());
-  std::array<TensorMap, streamed_tensors.size()> maps;
+  std::vector<TensorMap> maps(streamed_tensors.size());
   for (size_t i = 0; const size_t place : streamed_tensors) {
     if (place < operands.size())
       maps.at(i++) = make_tensor_map(addresses[place], boxes_of_heads(call.tensors[place]));
   }
-  std::array<void*, 2> parameters{static_cast<void*>(addresses.data()), maps.data()};
   std::vector<LoopKernel> kernels = call.kernels();
   int& blocks = kernels.back().grid.blocks;
   blocks = std::min(blocks, at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
-  for (const auto& [source, grid] : kernels)
-    Kernel::load(source).launch_with(grid, c10::cuda::getCurrentCUDAStream(), parameters.data());
+  launch_in_turn(kernels, std::move(addresses), std::move(maps));
 }
 
 void run_attention(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {

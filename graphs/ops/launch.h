@@ -1,4 +1,4 @@
-// Launches generated kernels whose one parameter is the addresses of their operands.
+// Launches generated kernels whose first parameter is the addresses of their operands.
 #pragma once
 
 #include <span>
@@ -7,13 +7,15 @@
 #include <ATen/core/Tensor.h>
 
 #include "stepgraph/graphs/loops/kernel.h"
+#include "stepgraph/kernels/tensor_map.h"
 
 namespace stepgraph::loops {
 
 /// Null for an undefined one.
 std::vector<void*> addresses_of(std::span<const at::Tensor> operands);
 
-/// On the current stream.
-void launch_in_turn(const std::vector<LoopKernel>& kernels, std::vector<void*> addresses);
+/// On the current stream. The `maps` are the second parameter of those that have one.
+void launch_in_turn(const std::vector<LoopKernel>& kernels, std::vector<void*> addresses,
+                    std::vector<TensorMap> maps = {});
 
 }  // namespace stepgraph::loops

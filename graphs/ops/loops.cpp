@@ -28,7 +28,7 @@ std::vector<View> take_views(at::TensorList tensors, std::vector<at::Tensor>& op
   return views;
 }
 
-void launch_staged(const BoundLoops& call, LoopKernel kernel, std::vector<void*>& addresses) {
+void launch_staged(const BoundLoops& call, LoopKernel kernel, const std::vector<void*>& addresses) {
   const Loop& loop = call.loops[0];
   std::vector<at::Tensor> factors;
   std::vector<TensorMap> maps;
@@ -37,11 +37,9 @@ void launch_staged(const BoundLoops& call, LoopKernel kernel, std::vector<void*>
         factors.emplace_back(on_aligned_memory(call.operands[factor->view.buffer])).data_ptr();
     maps.push_back(std::visit([&](auto& each) { return make_tensor_map(address, each); }, form));
   }
-  std::array<void*, 2> parameters{static_cast<void*>(addresses.data()), maps.data()};
-  Grid& grid = kernel.grid;
-  grid.blocks = Staging(loop).blocks(at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
-  Kernel::load(kernel.source)
-      .launch_with(grid, c10::cuda::getCurrentCUDAStream(), parameters.data());
+  kernel.grid.blocks =
+      Staging(loop).blocks(at::cuda::getCurrentDeviceProperties()->multiProcessorCount);
+  launch_in_turn({std::move(kernel)}, addresses, std::move(maps));
 }
 
 void run_loops(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
